@@ -1,0 +1,52 @@
+"""The `mtflms` command: picks a subcommand, and turns its errors into a message and an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from mtflms.cli.cards import SoftwareCards
+from mtflms.errors import MtflmsError
+from mtflms.version import __version__
+
+# Each is a module of this package with `main(argv, cards) -> int`, imported only when it is asked for.
+_COMMANDS = {
+    "demo": ("train a small T5 on a card that is too small for it", "mtflms demo"),
+    "t5": ("t5_mesh_transformer, within a memory budget", "mtflms t5 --model_dir=run --gin_file=model.gin"),
+    "doctor": ("say why a run is on the CPU, or why it died", "mtflms doctor train.log"),
+}
+_INTERRUPTED = 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    commands = "\n".join(f"  {name:9} {job}\n{'':14}{example}" for name, (job, example) in _COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="mtflms",
+        usage="mtflms [--softgpu SIZE[,SIZE]] COMMAND [ARGS]",
+        description=f"Trains models on GPUs that are too small for them.\n\ncommands:\n{commands}",
+        epilog="exit status: 0 done, 1 a check found a problem, 2 bad input, 3 placement failed, 4 cannot fit",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"mtflms {__version__}")
+    parser.add_argument("--softgpu", metavar="SIZE[,SIZE]", help="rehearse on software cards, one for each size")
+    parser.add_argument("--softgpu-link", metavar="SPEED", help="their link to the host, such as 2GB/s (no limit)")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("args", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    flags = _parser().parse_args(argv)
+    try:
+        cards = SoftwareCards.from_flags(flags.softgpu, flags.softgpu_link)
+        return importlib.import_module(f"mtflms.cli.{flags.command}").main(flags.args, cards)
+    except MtflmsError as error:
+        print(f"mtflms: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("mtflms: interrupted", file=sys.stderr)
+        return _INTERRUPTED

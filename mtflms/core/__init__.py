@@ -1,0 +1,1 @@
+"""Plain data and algorithms: the Program, its order, the planners, the simulator and the checker."""

@@ -1,0 +1,68 @@
+"""Reads text as people save it, and writes files so that a kill never leaves half of one."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from pathlib import Path
+
+from mtflms.errors import ConfigError
+from mtflms.units import MIB, format_size
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def detect_encoding(head: bytes) -> str:
+    """Names the codec for a file that starts with `head`: UTF-8, -16 or -32, else Windows' own."""
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) // 4 and min(even, odd) <= max(even, odd) // 8:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8"
+
+
+def read_text(path: str | Path, limit_bytes: int = 16 * MIB) -> str:
+    """Returns a small file's text, with plain newlines and no byte order mark."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(limit_bytes + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+    if len(data) > limit_bytes:
+        raise ConfigError(f"{path} is larger than the limit of {format_size(limit_bytes)}.", "Check the path.")
+    try:
+        text = data.decode(detect_encoding(data))
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise ConfigError(f"{path} is not a text file.", "Check the path, or save the file as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: str | Path, content: str | bytes) -> None:
+    """Replaces `path` in one step, and makes its folder if need be."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def cache_dir() -> Path:
+    """The folder for what mtflms can make again. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtflms"

@@ -1,0 +1,1 @@
+"""Where the work will run, and where it did run."""
