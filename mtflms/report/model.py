@@ -104,7 +104,8 @@ class Report:
     """`action` says what became of the graph.
 
     It was `rewritten` (tensors move or are recomputed), only `ordered`, `left_alone` because it fits in any order,
-    left as it is because swapping is `disabled`, or `not_planned`, because the run ended first or only checks placement.
+    left as it is because swapping is `disabled`, or `not_planned`, because the run ended first or only checks
+    placement.
     """
 
     mode: Literal["train", "eval", "infer"] = "train"

@@ -1,0 +1,98 @@
+"""The sentences that the terminal and the page both say, so that the two cannot disagree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from mtflms.findings import SEVERITIES, Finding
+from mtflms.report.model import Device, Report, Timing
+from mtflms.units import format_size
+
+ACTIONS = {
+    "rewritten": "Tensors move to the host or are recomputed, so that the step stays within the budget.",
+    "ordered": "The step fits once its ops run in a fixed order, so nothing moves.",
+    "left_alone": "The step fits in any order, so the graph is left alone.",
+    "disabled": "Swapping is off (SwapConfig.enabled=False), so the stock graph runs.",
+    "not_planned": "No memory plan was made.",
+}
+_BINDS = {"compute": "compute", "link": "the link", "one op": "one op"}
+
+
+class Headline(NamedTuple):
+    word: str
+    sentence: str
+    tone: Literal["good", "warn", "bad"]
+
+
+def headline(report: Report) -> Headline:
+    """The placement verdict, or `stopped` where the placement was fine and something else ended the run."""
+    placement = report.placement
+    fatal = [finding.code for finding in report.findings if finding.severity == "fatal"]
+    if placement.verdict == "no_gpu":
+        return Headline("no_gpu", "No usable GPU was found.", "bad")
+    where = ""
+    if placement.gpu_flop_share is not None:
+        tense = "ran" if placement.basis == "step" else "would run" if fatal else "will run"
+        where = f"{percent(placement.gpu_flop_share)} of the step's FLOPs {tense} on the GPU."
+    if placement.verdict == "fallback":
+        return Headline("fallback", f"The work is not where it should be. {where}".strip(), "bad" if fatal else "warn")
+    if fatal:
+        return Headline("stopped", f"The run ended with {', '.join(dict.fromkeys(fatal))}.", "bad")
+    unweighed = "The set-up passed its checks." if placement.basis == "setup" else "No fallback to the CPU was found."
+    return Headline("ok", where or unweighed, "good")
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def percent(share: float) -> str:
+    """Never rounds a part up to the whole, nor down to nothing."""
+    if 0 < share < 0.001:
+        return "under 0.1%"
+    if 0.999 < share < 1:
+        return "over 99.9%"
+    return f"{share * 100:.1f}".removesuffix(".0") + "%"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= scale:
+            return f"{seconds / scale:.{0 if seconds >= 100 * scale else 1 if seconds >= 10 * scale else 2}f} {unit}"
+    return f"{seconds * 1e6:.0f} us"
+
+
+def card_kind(device: Device) -> str:
+    """What the card is, such as 'NVIDIA T4' or 'software card'."""
+    if not device.emulated or "software" in device.description.lower():
+        return device.description
+    return ", ".join(filter(None, ("software card", device.description)))
+
+
+def slowdown(timing: Timing | None) -> float | None:
+    """The predicted step time over stock's."""
+    return timing.predicted_seconds / timing.unswapped_seconds if timing and timing.unswapped_seconds > 0 else None
+
+
+def lower_bound(timing: Timing) -> str:
+    return f"lower bound {timing.lower_bound_seconds / timing.unswapped_seconds:.2f}x, set by {_BINDS[timing.bound_by]}"
+
+
+def link(timing: Timing) -> str:
+    out, back = (
+        f"{speed / 1e9:,.{1 if speed >= 1e9 else 3}f} GB/s" if math.isfinite(speed) else "unlimited"
+        for speed in (timing.to_host_bytes_per_second, timing.to_device_bytes_per_second)
+    )
+    return f"{out} each way ({timing.link_source})" if out == back else f"{out} out, {back} back ({timing.link_source})"
+
+
+def moves(device: Device) -> str:
+    parts = (
+        (device.to_host_bytes, "to the host"),
+        (device.to_device_bytes, "to the card"),
+        (device.recomputed_bytes, "recomputed"),
+        (device.host_state_bytes, "of state kept on the host"),
+    )
+    return ", ".join(f"{format_size(size)} {what}" for size, what in parts if size) or "nothing"
