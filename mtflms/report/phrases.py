@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+import shlex
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
@@ -96,3 +98,14 @@ def moves(device: Device) -> str:
         (device.host_state_bytes, "of state kept on the host"),
     )
     return ", ".join(f"{format_size(size)} {what}" for size, what in parts if size) or "nothing"
+
+
+def shell_command(argv: Iterable[str]) -> str:
+    """Like `shlex.join`, but quoted as people write it: `--flag="a='b'"`."""
+    return " ".join(map(_shell_word, argv))
+
+
+def _shell_word(word: str) -> str:
+    flag = match[0] if (match := re.match(r"--[A-Za-z0-9_-]+=", word)) else ""
+    value = word.removeprefix(flag)
+    return flag + (f'"{value}"' if "'" in value and not re.search(r'["$`\\!]', value) else shlex.quote(value))

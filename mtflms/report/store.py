@@ -31,11 +31,10 @@ def write(report: Report, folder: str) -> None:
         _warn(str(folder), "it is not a local folder")
         return
     path = report_path(folder, report.mode)
-    plain = document.to_plain(report)
     try:
-        write_atomically(path, document.dumps(plain))
+        write_atomically(path, document.dumps(document.to_plain(report)))
         write_atomically(_trace_path(path), trace.dumps(report))
-        write_atomically(path.with_suffix(".html"), html.render(report, plain, _trace_path(path).name))
+        write_atomically(path.with_suffix(".html"), html.render(report, path.name, _trace_path(path).name))
     except OSError as error:
         _warn(str(folder), error.strerror or str(error))
 
