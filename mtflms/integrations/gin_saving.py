@@ -1,0 +1,97 @@
+"""Keeps mtflms' bindings out of `operative_config.gin`, so that a program without mtflms can still load it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.integrations import gin_state
+
+_IMPORT = re.compile(r"(?m)^(?:import|from) (\w+).*\n")
+
+
+def separate_own_bindings(hooks: Iterable[Any], model_dir: str | None) -> None:
+    """Makes each GinConfigSaverHook among `hooks` save stock's bindings only, and ours in `mtflms/config.gin`.
+
+    The hooks are changed in place, and twice is harmless. With no model_dir, ours go under the hook's own folder.
+    """
+    saver_class = getattr(sys.modules.get("gin.tf.utils"), "GinConfigSaverHook", ())
+    savers = [hook for hook in hooks if isinstance(hook, saver_class)]
+    for hook in savers:
+        hook.after_create_session = functools.partial(_save_both, hook, model_dir or hook._output_dir)
+    if model_dir and not savers and _own_keys(gin_state.bindings()):
+        _save_own(model_dir)
+
+
+def stock_config() -> str:
+    """The operative config, less whatever needs mtflms."""
+    operative = gin_state.operative_bindings()
+    own = _own_keys(operative)
+    text = gin_state.to_text({key: value for key, value in operative.items() if key not in own})
+    return _IMPORT.sub(lambda line: "" if line[1] == "mtflms" else line[0], text)
+
+
+def own_config() -> str:
+    """The bindings that need mtflms, with the macros that they read."""
+    bound = gin_state.bindings()
+    keys, waiting = set(), list(_own_keys(bound))
+    while waiting:
+        if (key := waiting.pop()) in bound and key not in keys:
+            keys.add(key)
+            waiting += map(gin_state.macro_key, gin_state.macros_in(bound[key]))
+    text = gin_state.to_text({key: bound[key] for key in keys})
+    return text if "import mtflms\n" in text or "from __gin__" in text else "import mtflms\n" + text
+
+
+def _own_keys(bound: gin_state.Bindings) -> set[gin_state.Key]:
+    """The bindings of our configurables, and those that refer to one, directly or through macros."""
+    own: set[gin_state.Key] = set()
+    while True:
+        found = {
+            key
+            for key, value in bound.items()
+            if gin_state.is_own(key[1])
+            or any(gin_state.is_own(ref.configurable.selector) for ref in gin_state.references(value))
+            or any(gin_state.macro_key(name) in own for name in gin_state.macros_in(value))
+        }
+        if found == own:
+            return own
+        own = found
+
+
+def _save_both(hook: Any, model_dir: str, session: Any = None, coord: Any = None) -> None:
+    folder = hook._output_dir
+    if hook._summarize_config and not hook._summary_writer:
+        hook._summary_writer = tf.summary.FileWriterCache.get(folder)
+    # Gin writes in place, and a kill could leave half of the file that the next run loads.
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.object(hook, "_output_dir", scratch),
+        mock.patch("gin.config.operative_config_str", stock_config),
+    ):
+        type(hook).after_create_session(hook, session, coord)
+        for file in Path(scratch).iterdir():
+            _replace(folder, file.name, file.read_text(encoding="utf-8"))
+    _save_own(model_dir)
+
+
+def _save_own(model_dir: str) -> None:
+    _replace(tf.io.gfile.join(model_dir, "mtflms"), "config.gin", own_config())
+
+
+def _replace(folder: str, name: str, text: str) -> None:
+    """Writes atomically through TensorFlow, since a model_dir need not be local."""
+    partial = tf.io.gfile.join(folder, f".{name}.{os.getpid()}.partial")
+    tf.io.gfile.makedirs(folder)
+    with tf.io.gfile.GFile(partial, "w") as file:
+        file.write(text)
+    tf.io.gfile.rename(partial, tf.io.gfile.join(folder, name), overwrite=True)
