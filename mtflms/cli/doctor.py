@@ -1,0 +1,68 @@
+"""`mtflms doctor`: examines this machine, or reads a log."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mtflms import softgpu
+from mtflms.cli.cards import SoftwareCards
+from mtflms.doctor import logs, machine, view
+from mtflms.doctor.diagnosis import Diagnosis
+from mtflms.errors import ConfigError
+
+_MAX_TIMEOUT_SECONDS = 86400
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mtflms doctor",
+        description="Says why a run is on the CPU, or why it died. With no LOG, it examines this machine.",
+        epilog="exit status: 0 healthy or undetermined, 1 a problem was found, 2 bad input",
+        allow_abbrev=False,
+    )
+    parser.add_argument("log", nargs="?", metavar="LOG", help="any TensorFlow log, plain or compressed; - for stdin")
+    parser.add_argument("--json", action="store_true", help="print the verdict and the findings as JSON")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=machine.DEFAULT_LIMIT_SECONDS,
+        metavar="SECONDS",
+        help="how long to wait for TensorFlow to start (%(default)g)",
+    )
+    return parser
+
+
+def main(argv: Sequence[str], cards: SoftwareCards) -> int:
+    flags = _parser().parse_args(argv)
+    if not 0 < flags.timeout <= _MAX_TIMEOUT_SECONDS:
+        raise ConfigError(
+            f"--timeout is {flags.timeout:g}.", f"Give seconds, above 0 and up to {_MAX_TIMEOUT_SECONDS}."
+        )
+    diagnosis = machine.examine(flags.timeout, _prelude(cards)) if flags.log is None else _read(flags.log)
+    text = diagnosis.to_json() if flags.json else view.render(diagnosis)
+    encoding = sys.stdout.encoding or "ascii"
+    print(text.encode(encoding, "replace").decode(encoding))
+    return 1 if diagnosis.verdict == "problem" else 0
+
+
+def _read(log: str) -> Diagnosis:
+    if log != "-":
+        return logs.diagnose_file(log)
+    if sys.stdin is None:
+        raise ConfigError("Standard input is closed.", "Pipe a log in, or name its file.")
+    if sys.stdin.isatty():
+        print("mtflms: paste the log, then press Ctrl-D", file=sys.stderr)
+    return logs.diagnose_stream(sys.stdin.buffer, "Standard input")
+
+
+def _prelude(cards: SoftwareCards) -> str:
+    """Returns the code that gives the probe these cards."""
+    if not cards.sizes_bytes:
+        return ""
+    try:
+        softgpu.build.built_library()  # Here, so that compiling it does not use up the probe's time.
+    except softgpu.UnavailableError as error:
+        raise ConfigError(error.problem, error.fix, code="softgpu_unavailable") from None
+    return f"from mtflms.cli.cards import SoftwareCards\n{cards!r}.install()"

@@ -1,0 +1,163 @@
+"""Which TensorFlow is installed, what it was built for, and which packages clash with it. It imports none of them."""
+
+from __future__ import annotations
+
+import ast
+import importlib.metadata
+import importlib.util
+import re
+import shlex
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from mtflms.doctor.host import read_kernel_file
+from mtflms.findings import Finding
+
+PIP = f"{shlex.quote(sys.executable)} -m pip"
+SUPPORTED_VERSION = "2.15.1"
+
+# Each of these writes the same `tensorflow` folder, so the last one installed wins, file by file.
+_DISTRIBUTIONS = (
+    "tensorflow",
+    "tensorflow-cpu",
+    "tensorflow-gpu",
+    "tensorflow-rocm",
+    "tensorflow-macos",
+    "tensorflow-aarch64",
+    "intel-tensorflow",
+    "tf-nightly",
+    "tf-nightly-cpu",
+    "tf-nightly-gpu",
+)
+_SAME_RELEASE = ("tensorflow-text", "tf-keras")
+_CUDA_LIBRARIES = ("cudart", "cublas", "cublasLt", "cufft", "cusolver", "cusparse", "cudnn")
+# For a wheel that ships no cuda_config.h: the libraries whose version is not CUDA's major one.
+_LIBRARY_VERSIONS = {
+    "11": {"cudart": "11.0", "cufft": "10"},
+    "12": {"cufft": "11", "cusolver": "11"},
+    "13": {"cufft": "12", "cusolver": "12", "cusparse": "12"},
+}
+_ROCM_LIBRARIES = ("libamdhip64.so", "librocblas.so", "libMIOpen.so", "libhipfft.so", "librocrand.so")
+
+
+@dataclass(frozen=True)
+class Build:
+    """`folder` is what `import tensorflow` would load. `platform` is cuda, rocm, cpu, or empty if it does not say."""
+
+    folder: Path | None = None
+    distributions: dict[str, str] = field(default_factory=dict)
+    platform: str = ""
+    cuda_version: str = ""
+    capabilities: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+
+    @property
+    def version(self) -> str:
+        return next(iter(self.distributions.values()), "")
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return version_numbers(self.version)[:2]
+
+    @property
+    def gpu_requirement(self) -> str:
+        """What to give pip for a GPU build of the same version, with its libraries."""
+        if self.platform == "rocm":
+            return shlex.quote(f"tensorflow-rocm=={self.distributions.get('tensorflow-rocm', self.version)}")
+        usable = self.release >= (2, 14) and re.fullmatch(r"[\d.]+(post\d+)?", self.version)
+        return f'"tensorflow[and-cuda]=={self.version if usable else SUPPORTED_VERSION}"'
+
+
+def version_numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d{1,9}", version))
+
+
+def find_build() -> Build:
+    distributions = {name: version for name in _DISTRIBUTIONS if (version := _installed_version(name))}
+    spec = importlib.util.find_spec("tensorflow")
+    if spec is None or spec.origin is None:
+        return Build(None, distributions)
+    folder = Path(spec.origin).parent
+    info = _build_info(folder)
+    if info.get("is_rocm_build"):
+        return Build(folder, distributions, "rocm", libraries=_ROCM_LIBRARIES)
+    if not info.get("is_cuda_build"):
+        return Build(folder, distributions, "cpu" if "is_cuda_build" in info else "")
+    cuda_version = str(info.get("cuda_version", ""))
+    capabilities = tuple(map(str, info.get("cuda_compute_capabilities", ())))
+    libraries = _cuda_libraries(folder, cuda_version, str(info.get("cudnn_version", "")))
+    return Build(folder, distributions, "cuda", cuda_version, capabilities, libraries)
+
+
+def _installed_version(name: str) -> str:
+    try:
+        return importlib.metadata.version(name) or ""
+    except importlib.metadata.PackageNotFoundError:
+        return ""
+
+
+def _build_info(folder: Path) -> dict[str, Any]:
+    try:
+        for node in ast.parse(read_kernel_file(folder / "python/platform/build_info.py")).body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "build_info":
+                return dict(ast.literal_eval(node.value.args[0] if isinstance(node.value, ast.Call) else node.value))
+    except (SyntaxError, ValueError, TypeError, IndexError):
+        pass
+    return {}
+
+
+def _cuda_libraries(folder: Path, cuda_version: str, cudnn_version: str) -> tuple[str, ...]:
+    header = read_kernel_file(folder / "include/external/local_config_cuda/cuda/cuda/cuda_config.h")
+    stated = {name.lower(): version for name, version in re.findall(r'#define TF_(\w+)_VERSION "([\d.]+)"', header)}
+    major = cuda_version.partition(".")[0]
+    versions = _LIBRARY_VERSIONS.get(major, {}) | {"cudnn": cudnn_version.partition(".")[0]} | stated
+    return tuple(f"lib{name}.so.{versions.get(name.removesuffix('Lt'), major)}" for name in _CUDA_LIBRARIES)
+
+
+def build_findings(build: Build) -> Iterator[Finding]:
+    """Yields what keeps this installation from using any GPU."""
+    listed = " and ".join(f"{name} {version}" for name, version in build.distributions.items())
+    install = f"{PIP} install {build.gpu_requirement}"
+    reinstall = f"{PIP} uninstall -y {' '.join(build.distributions)} && {install}" if listed else install
+    if build.folder is None:
+        state = f"pip lists {listed}, but its files are gone" if listed else "TensorFlow is not installed"
+        yield Finding("tensorflow_broken", "fatal", f"{state} for {sys.executable}.", reinstall)
+    elif len(build.distributions) > 1:
+        yield Finding("cpu_only_build", "cause", f"{listed} are installed over each other.", reinstall)
+    elif build.platform == "cpu":
+        yield Finding("cpu_only_build", "cause", f"{listed or 'This TensorFlow'} has no GPU support.", reinstall)
+
+
+def version_findings(build: Build) -> Iterator[Finding]:
+    """Yields the installed packages that do not go with this TensorFlow."""
+    if not build.release:
+        return
+    for name in _SAME_RELEASE:
+        version = _installed_version(name)
+        if version and version_numbers(version)[:2] != build.release:
+            yield Finding(
+                "version_mismatch",
+                "cause" if name == "tensorflow-text" else "warning",
+                f"{name} {version} was built for another TensorFlow than {build.version}.",
+                f'{PIP} install "{name}=={".".join(map(str, build.release))}.*"',
+            )
+    for text in importlib.metadata.requires(next(iter(build.distributions))) or ():
+        try:
+            wanted = Requirement(text)
+        except InvalidRequirement:
+            continue
+        if wanted.marker and not wanted.marker.evaluate({"extra": ""}):
+            continue
+        version = _installed_version(wanted.name)
+        if version and not wanted.specifier.contains(version, prereleases=True):
+            yield Finding(
+                "version_mismatch",
+                "cause" if wanted.name.replace("_", "-") == "tensorflow-estimator" else "warning",
+                f"TensorFlow {build.version} wants {wanted.name}{wanted.specifier}, and {version} is installed.",
+                f"{PIP} install {shlex.quote(f'{wanted.name}{wanted.specifier}')}",
+            )

@@ -1,0 +1,272 @@
+"""Every rule for reading a log. docs/troubleshooting.md lists their phrases, and a test keeps it in step."""
+
+from __future__ import annotations
+
+import re
+
+from mtflms.doctor.codes import EXAMINE, install_cuda
+from mtflms.doctor.scan import Rule, Sign
+
+_SIZE = r"[\d.]{1,12}[kmgt]?i?b"
+_LIBRARY = r"((?:lib(?:cu(?!da\.|pti)|roc|hip|miopen)\w{1,30}\.so(?:\.\d{1,3}){0,3}|cu(?!pti)\w{1,30}\.dll))"
+_DRIVER_LIBRARY = r"(libcuda\.so(?:\.1)?|nvcuda\.dll|libamdhip64\.so|libhip_hcc\.so)"
+_GPU_WITH = r":?\(?/[\w/:]{0,80}?gpu:\d+with"
+_BY_ALLOCATOR = r"withshape\[[\d,]*\]andtype\w{1,30}?on[\w/:]{1,90}?byallocator"
+_HOST_POOL = r"(?:gpu|cuda|rocm)_host_bfc"
+_CUINIT = r":(?:internal:)?(?:cudaerror:)?(?:failedcalltocuinit:)?"
+_CRAMPED_MB = 1000  # Less than TensorFlow gets on any idle card that it supports.
+
+
+def _is_chosen(megabytes: int) -> bool:
+    """A round figure is a limit that the program set. Zero is what a pluggable device reports."""
+    return megabytes % 100 == 0 or megabytes % 128 == 0
+
+
+def _cramped(megabytes: str, name: str) -> bool:
+    return int(megabytes) < _CRAMPED_MB and not _is_chosen(int(megabytes)) and not re.search(r"soft|gt\d|tegra", name)
+
+
+def _share_of_large_card(megabytes: str, name: str) -> bool:
+    stated = re.search(r"-(\d\d)gb", name)
+    large = re.search(r"tesla|[avh]100|a10|a[456]000|titan|[1-5]0[89]0", name) and "mig" not in name
+    card_mb = 1024 * (int(stated[1]) if stated and large else 8 if large else 0)
+    return int(megabytes) < card_mb / 3 and not _is_chosen(int(megabytes))
+
+
+def _mostly_taken(total: str, free: str, unit: str) -> bool:
+    return float(free) / (1 if unit == "g" else 1024) < float(total) / 5
+
+
+def _created(then: str, **more: object) -> tuple[Sign, ...]:
+    return tuple(Sign(phrase, _GPU_WITH + then, **more) for phrase in ("Created TensorFlow device", "Created device"))  # type: ignore[arg-type]
+
+
+def _fact(name: str, *signs: Sign) -> Rule:
+    return Rule(name, "", "harmless", "", signs)
+
+
+def _harmless(name: str, message: str, *signs: Sign) -> Rule:
+    return Rule(name, name, "harmless", message, signs)
+
+
+_CARD = r"(\d{1,7})mbmemory(?:[:)]->(?:physicalgpu\()?device:\d+,name:([^,]{0,50}))?"
+GPU_SEEN = ("gpu_created", "gpu_listed")
+_GPU_USED = (*GPU_SEEN, "gpu_at_work")
+# Not a phrase: a GPU is created and training then makes progress, so what failed before was an earlier run.
+NEW_RUN = "new_run"
+
+# fmt: off
+RULES = (
+    _fact("gpu_created", *_created(""), Sign("Creating TensorFlow device", r"\(/(?:device:)?gpu:\d")),
+    _fact("gpu_listed",
+          Sign("Adding visible gpu devices:", r"\d(?!\d{3}-)"),
+          Sign("PhysicalDevice(name='/physical_device:GPU:"),
+          Sign("LogicalDevice(name='/device:GPU:"),
+          Sign("device_type: \"GPU\" memory_limit"),
+          Sign("Num GPUs Available:", r"[1-9](?!\d{3}-)"),
+          Sign("Physical GPUs,", r"[1-9]\d?logicalgpu"),
+          Sign("Found GPU at: /device:GPU:")),
+    _fact("gpu_at_work", Sign("Allocator (GPU_", r"\d"), Sign("Loaded cuDNN version")),
+    _fact("progress", Sign("/step -"), Sign("global_step/sec:"), Sign("loss =", r"[\d.]+,step=")),
+    _fact("interrupted", Sign("KeyboardInterrupt")),
+    _fact("driver_agrees", Sign("kernel version seems to match DSO")),
+    _fact("cuinit_failed", Sign("failed call to cuInit")),
+    _fact("lms_swapped", Sign("tensors will be swapped", r"(?<!\D0tensorswillbeswapped)(?<=\dtensorswillbeswapped)")),
+    _fact("default_batch", Sign("tensorflow:batch_size=2048")),
+
+    Rule("libraries_skipped", "missing_cuda_libraries", "cause",
+         "TensorFlow could not load its CUDA libraries, so it skipped the GPU and went on with the CPU.",
+         (Sign("Cannot dlopen some GPU libraries"), Sign("Skipping registering GPU devices")),
+         install_cuda, overruled_by=GPU_SEEN),
+    Rule("library_named", "missing_cuda_libraries", "cause", "The loader does not find {}.",
+         (Sign("Could not load dynamic library", _LIBRARY), Sign("Could not dlopen library", _LIBRARY),
+          Sign("Couldn't open CUDA library", _LIBRARY)),
+         install_cuda, overruled_by=_GPU_USED, weak=True),
+    Rule("library_fatal", "missing_cuda_libraries", "fatal", "The run stopped for want of {}.",
+         (Sign("ImportError:", r"(?:couldnotfind)?" + _LIBRARY), Sign("Could not load library", _LIBRARY),
+          Sign("Could not locate", r"(zlibwapi\.dll|cu\w{1,30}\.dll)")),
+         install_cuda),
+    Rule("libdevice", "missing_cuda_libraries", "fatal", "XLA does not find CUDA's libdevice file.",
+         (Sign("libdevice not found at"),),
+         "export XLA_FLAGS=--xla_gpu_cuda_data_dir=FOLDER, with the folder that holds nvvm/libdevice",
+         overruled_by=("progress",)),
+    Rule("runtime_absent", "missing_cuda_libraries", "cause",
+         "The CUDA runtime library was not found. The line says 'drivers', but means the runtime.",
+         (Sign("Could not find cuda drivers on your machine"),),
+         install_cuda, overruled_by=_GPU_USED, overruled_to="harmless", weak=True),
+
+    Rule("no_kernel_driver", "no_driver", "cause", "No NVIDIA kernel driver is running, or this container has no card.",
+         (Sign("kernel driver does not appear to be running"), Sign("/dev/nvidia0 does not exist"),
+          Sign("couldn't communicate with the NVIDIA driver"), Sign("The NVIDIA Driver was not detected")),
+         overruled_by=GPU_SEEN),
+    Rule("no_libcuda", "no_driver", "cause", "The driver's library, libcuda, is missing or is only a stub.",
+         (Sign("Could not load dynamic library", _DRIVER_LIBRARY), Sign("Could not dlopen library", _DRIVER_LIBRARY),
+          Sign("Couldn't open CUDA library", _DRIVER_LIBRARY),
+          Sign("ImportError:", "(?:couldnotfind)?" + _DRIVER_LIBRARY),
+          Sign("failed call to cuInit", _CUINIT + r"(?:unknownerror\((?:303|34)\)|cuda_error_stub_library)"),
+          Sign("was unable to find libcuda.so DSO")),
+         overruled_by=GPU_SEEN),
+    Rule("driver_stuck", "no_driver", "cause",
+         "The driver is installed but does not start. Often nvidia_uvm is not loaded, or broke in a suspend.",
+         (Sign("failed call to cuInit", _CUINIT + r"(?:cuda_error_unknown|unknownerror\(999\))"),),
+         "sudo rmmod nvidia_uvm; sudo modprobe nvidia_uvm. If that fails: sudo reboot", overruled_by=GPU_SEEN),
+    Rule("driver_too_old", "driver_mismatch", "fatal", "The driver is older than the CUDA runtime of this TensorFlow.",
+         (Sign("driver version is insufficient"), Sign("cudaErrorInsufficientDriver"),
+          Sign("CUDA_ERROR_UNSUPPORTED_PTX_VERSION"), Sign("PTX was compiled with an unsupported toolchain")),
+         "Install a newer driver (Ubuntu: sudo ubuntu-drivers install) and reboot, or a TensorFlow for an older CUDA."),
+    Rule("driver_halves_differ", "driver_mismatch", "cause", "The kernel driver and libcuda are of different versions.",
+         (Sign("does not match DSO version"), Sign("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"),
+          Sign("CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE"), Sign("Driver/library version mismatch")),
+         overruled_by=GPU_SEEN),
+    Rule("hidden", "gpu_hidden", "cause", "The driver works, but CUDA_VISIBLE_DEVICES names no real card.",
+         (Sign("CUDA_ERROR_NO_DEVICE"),), needs=("driver_agrees",), overruled_by=GPU_SEEN),
+    Rule("hidden_outright", "gpu_hidden", "cause", "CUDA_VISIBLE_DEVICES hides every card.",
+         (Sign("this hides all GPUs from CUDA"),), overruled_by=GPU_SEEN),
+    Rule("no_device", "no_gpu", "warning",
+         "TensorFlow found no GPU, and the log does not say why. The card may be hidden, or the driver absent.",
+         (Sign("failed call to cuInit"), Sign("Num GPUs Available:", "0"), Sign("no CUDA-capable device is detected"),
+          Sign("no ROCm-capable device is detected"), Sign("hipErrorNoDevice"), Sign("GPU device not found")),
+         EXAMINE, overruled_by=GPU_SEEN),
+    Rule("cpu_wheel", "cpu_only_build", "cause", "This TensorFlow was built without GPU support.",
+         (Sign("built with CUDA", r"[:?=]?false"), Sign("is_built_with_cuda()", r"[:=]?false")),
+         overruled_by=GPU_SEEN),
+    Rule("card_ignored", "unsupported_gpu", "cause", "TensorFlow ignored a card that this build does not support.",
+         (Sign("Ignoring visible gpu device"), Sign("Ignoring gpu device")), overruled_by=GPU_SEEN),
+    Rule("card_too_new", "unsupported_gpu", "cause",
+         "The card is newer than this build's kernels, so the driver compiles them first, which can take half an hour.",
+         (Sign("jit-compiled from PTX"),), overruled_by=("gpu_created", "progress")),
+    Rule("no_kernel_image", "unsupported_gpu", "fatal", "This build has no kernels that the card can run.",
+         (Sign("kernel image is invalid"), Sign("no kernel image is available"), Sign("CUDA_ERROR_NO_BINARY_FOR_GPU"),
+          Sign("CUDA_ERROR_INVALID_PTX"), Sign("hipErrorNoBinaryForGpu"))),
+
+    Rule("cramped", "gpu_busy", "cause", "TensorFlow got only {} MB of the card: another process holds the rest.",
+         _created(_CARD, when=_cramped)),
+    Rule("small_share", "gpu_busy", "cause",
+         "TensorFlow got {} MB, a small part of this card. Unless the program chose that, another process has the rest.",
+         _created(_CARD, when=_share_of_large_card), needs=("oom", "allocator_full", "no_handle", "no_algorithm"),
+         unless=("cramped",)),
+    Rule("mostly_taken", "gpu_busy", "cause", "Most of the card's memory was taken before TensorFlow started.",
+         tuple(Sign(phrase, r"(\d{1,3}\.\d\d)gibfreememory:(\d{1,4}\.\d\d)([mg])ib", when=_mostly_taken)
+               for phrase in ("Total memory:",)),
+         needs=("oom", "allocator_full", "no_handle", "no_algorithm", "backed_off")),
+    Rule("no_context", "gpu_busy", "fatal", "The card had no room for this process, or is reserved by another.",
+         (Sign("cuDevicePrimaryCtxRetain:", r"cuda_error_(?:out_of_memory|invalid_device|device_unavailable)"),
+          Sign("failed. Status: out of memory"), Sign("devices are busy or unavailable"),
+          Sign("is/are busy or unavailable"))),
+    Rule("backed_off", "gpu_busy", "warning",
+         "The driver refused an allocation, and TensorFlow asked for less. Something else uses the card's memory.",
+         (Sign("bytes) from device: CUDA_ERROR_OUT_OF_MEMORY"),)),
+
+    Rule("colocated_on_cpu", "op_on_cpu", "cause", "Ops that asked for the GPU were placed on the CPU.",
+         (Sign("Failed to place the graph without changing the devices"), Sign("supported_device_types_=[CPU]"))),
+    Rule("cannot_assign", "op_on_cpu", "fatal", "An op that is pinned to the GPU cannot run there.",
+         (Sign("Cannot assign a device", r"foroperation|tonode"), Sign("no supported kernel for GPU devices"))),
+    Rule("no_such_card", "mesh_device_missing", "fatal", "The program names a card that the machine does not have.",
+         (Sign("was explicitly assigned to", r"[\w/:]{0,60}gpu:[1-9]\d?butavailabledevicesare\[[^\]]{0,600}?:gpu:0"),
+          Sign("listed an invalid GPU id"))),
+    Rule("mesh_size", "mesh_mismatch", "fatal", "The mesh has another number of slices than there are devices.",
+         (Sign("not a list with same length as devices"), Sign("Required bindings for `tpu_mesh_shape` not provided"))),
+    Rule("mesh_divides", "mesh_mismatch", "fatal", "A tensor's dimension does not divide by the mesh's.",
+         (Sign("not divisible by mesh dimension"),)),
+    Rule("batch_macro", "gin_unused_macro", "cause",
+         "--gin_param=batch_size={} defines a macro that nothing reads, and the batch stayed at 2048.",
+         (Sign("--gin_param", r"=?batch_size=(?!2048)(\d{1,9})"),), needs=("default_batch",)),
+    Rule("stale_binding", "gin_stale_config", "fatal", "A Gin file names a configurable or a parameter that is gone.",
+         (Sign("No configurable matching"), Sign("doesn't have a parameter named"))),
+
+    Rule("oom", "device_oom", "fatal", "The card's memory is full.",
+         (Sign("OOM when allocating tensor",
+               rf"(?!{_BY_ALLOCATOR}(?:{_HOST_POOL}|cpu|mklcpu))(?!withshape\[\d+\]andtypeuint8)"),
+          Sign("Dst tensor is not initialized"), Sign("CUBLAS_STATUS_ALLOC_FAILED"),
+          Sign("Out of memory while trying to allocate"), Sign("failed to allocate memory", r"\[(?:op:|\[)"))),
+    Rule("allocator_full", "device_oom", "cause", "The card's allocator ran out of memory.",
+         (Sign("Allocator (GPU_", rf"\d+_bfc\)ranoutofmemorytryingtoallocate{_SIZE}(?:\(|\.?(?!th|wi|[tw]$)[^.])"),),
+         unless=("no_algorithm", "scratch"), overruled_by=("progress",)),
+    Rule("no_algorithm", "workspace_oom", "fatal", "No convolution algorithm found room for its scratch space.",
+         (Sign("Failed to find conv algorithm"), Sign("Failed to get convolution algorithm"),
+          Sign("No algorithm worked"), Sign("Unable to find a suitable algorithm"))),
+    Rule("scratch", "workspace_oom", "fatal", "A kernel's scratch space did not fit on the card.",
+         (Sign("OOM when allocating tensor", r"withshape\[\d+\]andtypeuint8"),), overruled_by=("progress",)),
+    Rule("no_handle", "workspace_oom", "fatal", "cuDNN could not start, most often because the card has no room left.",
+         (Sign("Could not create cudnn handle:", r"cudnn_status_(?:internal_error|alloc_failed)"),)),
+    Rule("pinned", "pinned_host_oom", "cause", "Page-locked host memory ran out. The card's own memory is not at fault.",
+         (Sign("could not allocate pinned host memory"), Sign("bytes on host:"),
+          Sign("OOM when allocating tensor", _BY_ALLOCATOR + _HOST_POOL),
+          Sign("_host_bfc) ran out of memory", rf"tryingtoallocate{_SIZE}(?:\(|\.?(?!th|wi|[tw]$)[^.])"))),
+    Rule("host_full", "host_oom", "fatal", "The host refused to allocate more RAM.",
+         (Sign("OOM when allocating tensor", _BY_ALLOCATOR + "(?:cpu|mklcpu)"), Sign("std::bad_alloc"),
+          Sign("MemoryError", line=r"(?<![A-Za-z])(?:_Array)?MemoryError(?::|\s*$)"))),
+    Rule("killed", "host_killed", "fatal",
+         "The process was killed from outside, which is what the kernel does when the host's RAM runs out.",
+         (Sign("Killed", line=r"(?<![a-z] )Killed\s*(?:$|\\n)"),
+          Sign("Killed", line=r"(?:\d|\]\+?) +[Kk]illed  |\d Killed \S*python|zsh: killed"),
+          Sign("Killed", "$", line=r"Killed\s*$"),
+          Sign("137", line=r"(?i)(?:exit(?:ed)?(?: with)?|return)[ _]?(?:code|status)?[ :=(]*137\b"),
+          Sign("OOMKilled", "(?!:false)"), Sign("Out of memory: Kill", "(?:ed)?process"), Sign("oom-kill event"),
+          Sign("oom_kill event"), Sign("signal 9 (Killed)")),
+         overruled_by=("progress",)),
+
+    Rule("opened_early", "gpu_opened_early", "fatal", "Something opened the cards before this process chose its own.",
+         (Sign("is being mapped to multiple"), Sign("Invalid device ordinal"),
+          Sign("devices cannot be modified after being initialized"))),
+    Rule("lms_idle", "nothing_swapped", "cause", "IBM's Large Model Support was on, and swapped nothing.",
+         (Sign("0 tensors will be swapped", line=r"(?<!\d)0\s*t"), Sign("LMS is not necessary"),
+          Sign("No operations were found with optimizer scope"), Sign("No starting operation was found")),
+         overruled_by=("lms_swapped",)),
+    Rule("no_ibm_patch", "version_mismatch", "fatal", "The program wants the TensorFlow that IBM patched for LMS.",
+         (Sign("has no attribute", r"(?:set_|get_)?lms_enabled"), Sign("has no \"lms_enabled\" field")),
+         "Remove that line, and call mtflms.enable() in its place."),
+    Rule("mesh_tf_import", "version_mismatch", "fatal", "Mesh TF uses a private name that TensorFlow 2.13 dropped.",
+         (Sign("has no attribute 'register_tensor_conversion_function'"),),
+         "Start the run with mtflms t5, or call mtflms.compat.install() before importing mesh_tensorflow."),
+    Rule("no_estimator", "version_mismatch", "fatal", "Estimator is missing, or belongs to another TensorFlow.",
+         (Sign("cannot import name 'estimator"), Sign("has no attribute 'estimator'"),
+          Sign("No module named 'tensorflow_estimator"), Sign("No module named 'tensorflow.python.estimator")),
+         'pip install "tensorflow==2.15.1" "tensorflow-estimator==2.15.0"'),
+    Rule("other_api", "version_mismatch", "fatal", "The program was written for another version of TensorFlow.",
+         (Sign("module 'tensorflow", r"[\w.]{0,60}?hasnoattribute"), Sign("No module named 'tensorflow."),),
+         "Install the TensorFlow that it was written for. For 1.x code, try: import tensorflow.compat.v1 as tf",
+         unless=("no_ibm_patch", "mesh_tf_import", "no_estimator")),
+    Rule("binary_clash", "version_mismatch", "fatal", "A package was built against another version of its peer.",
+         (Sign("undefined symbol: _ZN", r"k?(?:10tensorflow|4absl|3tsl)"),
+          Sign("Descriptors cannot", "(?:not)?becreated"),
+          Sign("compiled using NumPy 1.x cannot be run"), Sign("cannot import name 'runtime_version'"),
+          Sign("Loaded runtime CuDNN library", r".{1,60}?butsourcewascompiledwith"))),
+
+    Rule("own_error", "{}", "fatal", "mtflms stopped the run, and said why.",
+         (Sign("mtflms: [", r"([a-z_]{1,40})\]"),), "Follow the fix that is printed below that line."),
+    Rule("crash", "unexplained_error", "warning", "The run met an error that no rule explains.",
+         (Sign("Traceback (most recent call last)"), Sign("Segmentation fault"), Sign("(core dumped)"),
+          Sign("Fatal Python error"), Sign("Check failed:"), Sign("root error(s) found"),
+          Sign("tensorflow.python.framework.errors_impl.", r"\w{1,40}error:"), Sign("CUDA_ERROR_ILLEGAL_ADDRESS"),
+          Sign("CUDA_ERROR_LAUNCH_FAILED"), Sign("CUBLAS_STATUS_"), Sign("CUDNN_STATUS_")),
+         overruled_by=("progress", "interrupted", "gpu_created")),
+    Rule("large_allocation", "large_host_allocation", "warning",
+         "One tensor took over a tenth of the host's RAM. That matters only if the run is killed later.",
+         (Sign("exceeds 10% of", "(?:free)?systemmemory"),)),
+
+    _harmless("not_on_tpu", "'Running train on CPU' means 'not on a TPU'. It is printed on a GPU too.",
+              Sign("Running train on CPU"), Sign("Running eval on CPU"), Sign("Running infer on CPU")),
+    _harmless("allocator_retry", "The allocator refused an optional buffer, and the op went on without it.",
+              Sign("The caller indicates that this is not a failure")),
+    _harmless("factory_registered", "A library registered itself twice. The level is E, and nothing is wrong.",
+              Sign("factory: Attempting to register factory"), Sign("Unable to register cuDNN factory"),
+              Sign("computation placer already registered")),
+    _harmless("numa", "The card's NUMA node is unknown, so TensorFlow assumes node 0.",
+              Sign("NUMA node read from SysFS"), Sign("could not open file to read NUMA node"),
+              Sign("Could not identify NUMA node")),
+    _harmless("tensorrt", "TensorRT is optional, and training does not use it.",
+              Sign("Could not find TensorRT"), Sign("Cannot dlopen some TensorRT libraries"),
+              Sign("Could not load dynamic library 'libnvinfer")),
+    _harmless("profiler_library", "Only the profiler needs CUPTI.",
+              Sign("Could not load dynamic library", "(?:lib)?cupti")),
+    _harmless("cpu_instructions", "This is about the CPU's instruction sets, and says nothing of the GPU.",
+              Sign("This TensorFlow binary is optimized"), Sign("TensorFlow binary was not compiled to use"),
+              Sign("oneDNN custom operations are on")),
+    _harmless("xla_host", "XLA starts a service for the host in every process, with a GPU or without.",
+              Sign("initialized for platform Host"), Sign("executing computations on platform Host")),
+    _harmless("card_found", "'Found device' proves nothing by itself: it is printed before failures too.",
+              Sign("Found device", r"\d+withproperties")),
+    _harmless("xla_gpu", "An XLA_GPU device is not a GPU: ordinary ops cannot run on it.", Sign("device:XLA_GPU:")),
+)
+# fmt: on

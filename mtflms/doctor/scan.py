@@ -1,0 +1,143 @@
+"""What a rule is, and the one pass over a log that finds where each rule's phrases are."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from mtflms.doctor.logtext import Window, printable, squeeze
+from mtflms.findings import Severity
+
+_MAX_QUOTES, _MAX_DETAILS = 3, 10
+_TRIES = 24  # For each phrase, from each end of a window: a line that repeats a million times costs no more.
+_GRAM = 8
+
+
+@dataclass(frozen=True)
+class Sign:
+    """A phrase of a log. See Note [squeezed text].
+
+    `then` is a regular expression for what must follow in the squeezed text; its first group is the detail that the
+    message and the fix may use. `when` tests its groups. `line` must be found in the line as it was written.
+    """
+
+    phrase: str
+    then: str = ""
+    line: str = ""
+    when: Callable[..., bool] | None = None
+
+    @cached_property
+    def key(self) -> bytes:
+        return squeeze(self.phrase.encode()).lower()
+
+    @cached_property
+    def pattern(self) -> re.Pattern[bytes]:
+        return re.compile(re.escape(self.key) + b"(?:" + self.then.encode() + b")", re.VERBOSE)
+
+    @cached_property
+    def grams(self) -> frozenset[int]:
+        """Wherever the phrase lies, an aligned word of the text is one of these. Empty if it is too short for that."""
+        if len(self.key) < 2 * _GRAM - 1:
+            return frozenset()
+        # The end of a phrase is rarer than its start, which is often "Could not" or "tensorflow".
+        tail = self.key[1 - 2 * _GRAM :]
+        return frozenset(memoryview(tail[at : at + _GRAM]).cast("Q")[0] for at in range(_GRAM))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Any of `signs` shows the fault `code`. A rule with no code is only a fact that other rules refer to by name.
+
+    The rule is void without one of `needs`, or with one of `unless`, anywhere in the log. One of `overruled_by` after
+    its last line leaves it as a remark of the severity `overruled_to`. A `weak` rule gives way to an unrelated
+    fatal one.
+    """
+
+    name: str
+    code: str
+    severity: Severity
+    message: str
+    signs: tuple[Sign, ...]
+    fix: str | Callable[[Sequence[str]], str] = ""
+    needs: tuple[str, ...] = ()
+    unless: tuple[str, ...] = ()
+    overruled_by: tuple[str, ...] = ()
+    overruled_to: Severity = "warning"
+    weak: bool = False
+
+
+@dataclass
+class Sighting:
+    """Where one rule was seen. `first` and `last` order sightings even within one line."""
+
+    first: int
+    last: int
+    quotes: dict[int, str] = field(default_factory=dict)
+    details: list[str] = field(default_factory=list)
+
+
+class Scanner:
+    """Collects a Sighting for each rule, by name, from the windows that it is fed in order."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._signs = [(rule.name, sign) for rule in rules for sign in rule.signs]
+        self._grams = frozenset().union(*(sign.grams for _, sign in self._signs))
+        self._times_seen = [0] * len(self._signs)
+        self.sightings: dict[str, Sighting] = {}
+        self.saw_text = False
+
+    def feed(self, window: Window) -> None:
+        text = window.squeezed
+        self.saw_text |= bool(text)
+        # One pass over the words rules out nearly every phrase, where a search for each would take a hundred.
+        present = self._grams.intersection(memoryview(text)[: len(text) - len(text) % _GRAM].cast("Q"))
+        for index, (name, sign) in enumerate(self._signs):
+            if (sign.grams and present.isdisjoint(sign.grams)) or sign.key not in text:
+                continue
+            if self._times_seen[index] < _MAX_DETAILS:
+                for match in _accepted(sign, window, _forwards(sign, window)):
+                    self._times_seen[index] += 1
+                    self._record(name, window, match)
+            if last := next(_accepted(sign, window, _backwards(sign, window)), None):
+                self._record(name, window, last)
+
+    def _record(self, name: str, window: Window, match: re.Match[bytes]) -> None:
+        place = window.squeezed_before + match.start()
+        seen = self.sightings.setdefault(name, Sighting(place, place))
+        seen.first, seen.last = min(seen.first, place), max(seen.last, place)
+        if len(seen.quotes) < _MAX_QUOTES:
+            quote = printable(window.line(*match.span()))
+            if quote not in seen.quotes.values():  # Python's lines come twice.
+                seen.quotes.setdefault(window.line_number(match.start()), quote)
+        if match.re.groups and match[1] and len(seen.details) < _MAX_DETAILS:
+            detail = window.cased[slice(*match.span(1))].decode()
+            if detail not in seen.details:
+                seen.details.append(detail)
+
+
+def _forwards(sign: Sign, window: Window) -> Iterator[re.Match[bytes]]:
+    for _, match in zip(range(_TRIES), sign.pattern.finditer(window.squeezed, window.start), strict=False):
+        if match.start() < window.stop:
+            yield match
+
+
+def _backwards(sign: Sign, window: Window) -> Iterator[re.Match[bytes]]:
+    at = window.stop
+    for _ in range(_TRIES):
+        at = window.squeezed.rfind(sign.key, window.start, at + len(sign.key) - 1)
+        if at < 0:
+            return
+        if match := sign.pattern.match(window.squeezed, at):
+            yield match
+    earlier = [match for match in sign.pattern.finditer(window.squeezed, window.start) if match.start() < at]
+    yield from reversed(earlier[-_TRIES:])
+
+
+def _accepted(sign: Sign, window: Window, matches: Iterator[re.Match[bytes]]) -> Iterator[re.Match[bytes]]:
+    for match in matches:
+        if sign.when and not sign.when(*(group.decode() for group in match.groups(b""))):
+            continue
+        if not sign.line or re.search(sign.line, re.sub(r"\r?\n", "", window.line(*match.span()))):
+            yield match
