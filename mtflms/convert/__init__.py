@@ -1,0 +1,1 @@
+"""Turns Hugging Face weights into a checkpoint that T5 or BERT can fine-tune."""

@@ -1,0 +1,189 @@
+"""T5, T5 v1.1 and Flan-T5, as a model_dir for Mesh TF."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+import sentencepiece
+
+from mtflms.convert.recipe import MAX_LAYERS, Recipe, Shape, Weight
+from mtflms.convert.source import Settings, Source
+from mtflms.errors import ConfigError
+
+ARCHITECTURES = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
+
+# Not 0: infer.gin and eval.gin run "all" checkpoints, which to Mesh TF means those numbered above 0.
+_CHECKPOINT = "model.ckpt-1"
+_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+# The first T5 files carry a position bias for cross-attention that no model has ever read.
+_UNUSED = r"(shared|.*\.embed_tokens|lm_head|.*\.EncDecAttention\.relative_attention_bias)\.weight"
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu", "silu": "swish", "swish": "swish"}
+_SMALLEST_FACTORED_DIMENSION = 128
+_DEFAULT_EXTRA_IDS = 100
+_IMPORTS = (
+    "optimize",
+    "transformer.learning_rate_schedules",
+    "transformer.transformer",
+    "transformer.transformer_layers",
+    "transformer.utils",
+)
+
+
+@dataclass(frozen=True)
+class _Model:
+    vocab_size: int
+    d_model: int
+    d_ff: int
+    d_kv: int
+    num_heads: int
+    num_layers: int
+    num_decoder_layers: int
+    buckets: int
+    dropout_rate: float
+    epsilon: float
+    activation: str
+    gated: bool
+    softmax_sources: tuple[str, ...]  # Empty where the softmax is the embedding, scaled, as in the first T5.
+
+    @classmethod
+    def read(cls, config: Settings) -> _Model:
+        """The defaults are those of Transformers, which leaves such keys out."""
+        config.one_of("relative_attention_max_distance", 128, [128])
+        for key, token in (("pad_token_id", 0), ("decoder_start_token_id", 0), ("eos_token_id", 1)):
+            config.one_of(key, token, [token])
+        layers = config.count("num_layers", 6, most=MAX_LAYERS)
+        kinds = [prefix + name for prefix in ("", "gated-") for name in _ACTIVATIONS]
+        feed_forward = config.one_of("feed_forward_proj", "relu", kinds)
+        # Transformers 5 calls every T5 tied, and tells v1.1 from the first by scale_decoder_outputs.
+        tied = config.get("tie_word_embeddings", bool, True)
+        scaled = config.get("scale_decoder_outputs", bool, tied)
+        return cls(
+            vocab_size=config.count("vocab_size", 32128),
+            d_model=config.count("d_model", 512),
+            d_ff=config.count("d_ff", 2048),
+            d_kv=config.count("d_kv", 64),
+            num_heads=config.count("num_heads", 8),
+            num_layers=layers,
+            num_decoder_layers=config.count("num_decoder_layers", layers, most=MAX_LAYERS),
+            buckets=config.count("relative_attention_num_buckets", 32),
+            dropout_rate=config.fraction("dropout_rate", 0.1),
+            epsilon=config.fraction("layer_norm_epsilon", 1e-6),
+            activation=_ACTIVATIONS[config.one_of("dense_act_fn", feed_forward.removeprefix("gated-"), _ACTIVATIONS)],
+            gated=feed_forward.startswith("gated-"),
+            softmax_sources=() if scaled else ("lm_head.weight", *(_EMBEDDINGS if tied else ())),
+        )
+
+
+def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
+    model = _Model.read(config)
+    vocabulary = source.need(
+        "spiece.model", "Put it in a local copy of the model, from the model that this one came from."
+    )
+    pieces = _count_pieces(vocabulary)
+    if pieces > model.vocab_size:
+        raise ConfigError(
+            f"{vocabulary} has {pieces:,} pieces, but the model has room for {model.vocab_size:,}.",
+            "Use the spiece.model that the model was trained with.",
+        )
+    extra_ids = source.optional_settings("tokenizer_config.json").count("extra_ids", _DEFAULT_EXTRA_IDS, least=0)
+    extra_ids = min(extra_ids, model.vocab_size - pieces)
+    weights = list(_weights(model))
+    return Recipe(
+        title=f"{'T5 v1.1' if model.softmax_sources else 'T5'}, {model.num_layers} + {model.num_decoder_layers} layers",
+        checkpoint=_CHECKPOINT,
+        weights=weights,
+        unused=_UNUSED,
+        files={"operative_config.gin": _gin_config(model, extra_ids), "spiece.model": vocabulary.read_bytes()},
+        commands=_commands(folder),
+        zeros=dict(slot for weight in weights for slot in _adafactor_slots(weight)),
+    )
+
+
+def _count_pieces(path: Path) -> int:
+    try:
+        return sentencepiece.SentencePieceProcessor(model_file=str(path)).get_piece_size()
+    except (OSError, RuntimeError):
+        raise ConfigError(
+            f"{path} is not a SentencePiece model.", "Download it again. In a Git clone, run: git lfs pull"
+        ) from None
+
+
+def _weights(model: _Model) -> Iterator[Weight]:
+    yield Weight("shared/embedding", _EMBEDDINGS, (model.vocab_size, model.d_model))
+    stacks = {
+        "encoder": (model.num_layers, ("SelfAttention", "DenseReluDense")),
+        "decoder": (model.num_decoder_layers, ("SelfAttention", "EncDecAttention", "DenseReluDense")),
+    }
+    for stack, (blocks, layers) in stacks.items():
+        for block in range(blocks):
+            for number, layer in enumerate(layers):
+                ours, theirs = f"{stack}/block_{block:03}/layer_{number:03}", f"{stack}.block.{block}.layer.{number}"
+                yield Weight(f"{ours}/rms_norm/scale", (f"{theirs}.layer_norm.weight",), (model.d_model,))
+                suffix = "/kernel" if layer == "DenseReluDense" else ""
+                for name, shape in _matrices(model, layer, block).items():
+                    sources = (f"{theirs}.{layer}.{name}.weight",)
+                    yield Weight(f"{ours}/{layer}/{name}{suffix}", sources, shape, transposed=True)
+        yield Weight(f"{stack}/rms_norm/scale", (f"{stack}.final_layer_norm.weight",), (model.d_model,))
+    if model.softmax_sources:
+        yield Weight("decoder/logits/kernel", model.softmax_sources, (model.vocab_size, model.d_model), transposed=True)
+
+
+def _matrices(model: _Model, layer: str, block: int) -> dict[str, Shape]:
+    shapes: dict[str, Shape]
+    if layer == "DenseReluDense":
+        shapes = dict.fromkeys(("wi_0", "wi_1") if model.gated else ("wi",), (model.d_ff, model.d_model))
+        return shapes | {"wo": (model.d_model, model.d_ff)}
+    width = model.num_heads * model.d_kv
+    shapes = dict.fromkeys("qkv", (width, model.d_model))
+    shapes["o"] = (model.d_model, width)
+    if layer == "SelfAttention" and block == 0:
+        shapes["relative_attention_bias"] = (model.buckets, model.num_heads)
+    return shapes
+
+
+def _adafactor_slots(weight: Weight) -> list[tuple[str, Shape]]:
+    """The optimizer's state at step 0. Training in the folder itself restores it, and fails without it."""
+    shape = weight.written_shape
+    if len(shape) == 2 and min(shape) >= _SMALLEST_FACTORED_DIMENSION:
+        return [(f"{weight.name}_slot_vr", (min(shape),)), (f"{weight.name}_slot_vc", (max(shape),))]
+    return [(f"{weight.name}_slot_v", shape)]
+
+
+def _gin_config(model: _Model, extra_ids: int) -> str:
+    macros = ("d_model", "d_ff", "d_kv", "num_heads", "num_layers", "num_decoder_layers", "dropout_rate")
+    bindings: dict[str, object] = {name: getattr(model, name) for name in macros} | {
+        "DenseReluDense.activation": [model.activation, "linear"] if model.gated else model.activation,
+        "SelfAttention.relative_attention_num_buckets": model.buckets,
+        "transformer.sublayer_rms_norm.epsilon": model.epsilon,
+        "Unitransformer.shared_embedding_and_softmax_weights": not model.softmax_sources,
+        # Mesh TF rounds the vocabulary's size up to a multiple of this, which gives just the embedding's rows.
+        "Unitransformer.vocab_divisor": model.vocab_size,
+    }
+    if extra_ids != _DEFAULT_EXTRA_IDS:
+        bindings["SentencePiece.extra_ids"] = extra_ids
+    parts = (
+        "".join(f"import mesh_tensorflow.{module}\n" for module in _IMPORTS),
+        "".join(f"{name} = {value!r}\n" for name, value in bindings.items()),
+        resources.files(__package__).joinpath("t5_model.gin").read_text(),
+    )
+    return "\n".join(parts)
+
+
+def _commands(folder: Path) -> list[tuple[str, list[str]]]:
+    config = f"--gin_file={folder / 'operative_config.gin'}"
+    infer = ["input_filename='inputs.txt'", "output_filename='outputs.txt'"]
+    train = [
+        "TsvTask.train='train.tsv'",
+        f"utils.run.init_checkpoint={str(folder / _CHECKPOINT)!r}",
+        "utils.run.train_steps=1000",
+    ]
+    return [
+        (job, ["t5", f"--model_dir={model_dir}", config, f"--gin_file={preset}", *(f"--gin_param={p}" for p in params)])
+        for job, model_dir, preset, params in (
+            ("Answer each line of inputs.txt, into outputs.txt-1", folder, "infer.gin", infer),
+            ("Fine-tune on train.tsv (an input, a tab and a target on each line)", f"{folder}-tuned", "tsv.gin", train),
+        )
+    ]
