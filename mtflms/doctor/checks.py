@@ -11,7 +11,7 @@ from mtflms.doctor.hardware import Card, Driver
 from mtflms.doctor.host import Memory
 from mtflms.doctor.installed import PIP, Build, version_numbers
 from mtflms.doctor.libraries import Library
-from mtflms.findings import Finding
+from mtflms.findings import Finding, Severity
 from mtflms.units import MIB, format_size
 
 _NO_DEVICE, _STUB, _MISMATCHES = 100, 34, (803, 804)  # cuInit's statuses.
@@ -72,8 +72,8 @@ def driver_findings(build: Build, driver: Driver, is_hidden: bool) -> Iterator[F
         )
         yield Finding("no_driver", "cause", f"ROCm has no driver to use: {driver.problem}.", fix)
     elif driver.problem:
-        state = f"Kernel driver {driver.version} runs, but not its library" if driver.version else "No NVIDIA driver"
-        yield Finding("no_driver", "cause", f"{state} answers: {driver.problem}.", FIXES["no_driver"])
+        state = f"Kernel driver {driver.version} runs, but CUDA" if driver.version else "The NVIDIA driver"
+        yield Finding("no_driver", "cause", f"{state} cannot be reached: {driver.problem}.", FIXES["no_driver"])
     elif driver.status == _STUB:
         fix = "Take the folder named stubs out of LD_LIBRARY_PATH."
         yield Finding("no_driver", "cause", "The libcuda that the loader finds is the toolkit's stub.", fix)
@@ -109,9 +109,9 @@ def library_findings(build: Build, libraries: Sequence[Library], has_driver: boo
     else:
         fix = install_cuda([library.name for library in missing])
     # On a machine with no driver and no trace of CUDA, the driver is the place to start.
-    severity = "cause" if has_driver or siblings else "warning"
+    severity: Severity = "cause" if has_driver or siblings else "warning"
     odd_errors = (library.error for library in missing if not library.error.startswith(f"{library.name}: cannot open"))
-    yield Finding("missing_cuda_libraries", severity, message, fix, tuple(odd_errors))  # type: ignore[arg-type]
+    yield Finding("missing_cuda_libraries", severity, message, fix, tuple(odd_errors))
 
 
 def _kernels_for(card: Card, build: Build) -> str:

@@ -38,9 +38,9 @@ def _find(name: str, wheels: list[Path]) -> Library:
     searched = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder] + wheels
     usual = [folder for folder in _usual_folders() if folder not in searched]
     versions = _files([*searched, *usual, *_cached_folders()], name.partition(".so")[0] + ".so.*")
-    siblings = {str(path): None for path in versions if not f"{path.name}.".startswith(f"{name}.")}
+    siblings = {path.name: str(path) for path in reversed(versions) if not f"{path.name}.".startswith(f"{name}.")}
     elsewhere = next((str(path.parent) for path in _files(usual, name)), "")
-    return Library(name, errors[-1], elsewhere, list(siblings))
+    return Library(name, errors[-1], elsewhere, sorted(siblings.values()))
 
 
 def _files(folders: Iterable[Path], pattern: str) -> list[Path]:

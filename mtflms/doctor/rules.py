@@ -3,42 +3,50 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from mtflms.doctor.codes import EXAMINE, install_cuda
 from mtflms.doctor.scan import Rule, Sign
 
 _SIZE = r"[\d.]{1,12}[kmgt]?i?b"
-_LIBRARY = r"((?:lib(?:cu(?!da\.|pti)|roc|hip|miopen)\w{1,30}\.so(?:\.\d{1,3}){0,3}|cu(?!pti)\w{1,30}\.dll))"
+_LIBRARY = r"((?:lib(?:cu(?!da\.|pti)|roc|hip|miopen)\w{0,30}\.so(?:\.\d{1,3}){0,3}|cu(?!pti)\w{1,30}\.dll))"
 _DRIVER_LIBRARY = r"(libcuda\.so(?:\.1)?|nvcuda\.dll|libamdhip64\.so|libhip_hcc\.so)"
 _GPU_WITH = r":?\(?/[\w/:]{0,80}?gpu:\d+with"
 _BY_ALLOCATOR = r"withshape\[[\d,]*\]andtype\w{1,30}?on[\w/:]{1,90}?byallocator"
 _HOST_POOL = r"(?:gpu|cuda|rocm)_host_bfc"
 _CUINIT = r":(?:internal:)?(?:cudaerror:)?(?:failedcalltocuinit:)?"
-_CRAMPED_MB = 1000  # Less than TensorFlow gets on any idle card that it supports.
+_SMALL_REFUSAL = r"[\d.]{1,8}[km](?:ib)?\(\d+bytes\)fromdevice:"
+_PACKAGES = r"(?:tensorflow|mesh_tensorflow|t5|seqio|keras)"
+_CRAMPED_MB = 1000  # Less than TensorFlow gets on an idle card, but for software, embedded and 1 GB ones.
+_SMALL_CARDS = r"soft|tegra|xavier|orin|gt\d|gtx[4-7][0-5]0|\d{3}m|nvs|quadrok[46]\d0$"
+_NOT_THE_RETRY = r"(?:\(|\.?(?!th|wi|[tw]$)[^.])"  # The harmless line goes on with "The caller" or "with freed_by".
 
 
 def _is_chosen(megabytes: int) -> bool:
-    """A round figure is a limit that the program set. Zero is what a pluggable device reports."""
-    return megabytes % 100 == 0 or megabytes % 128 == 0
+    """A round figure is a limit that the program set."""
+    return megabytes > 0 and (megabytes % 100 == 0 or megabytes % 128 == 0)
 
 
 def _cramped(megabytes: str, name: str) -> bool:
-    return int(megabytes) < _CRAMPED_MB and not _is_chosen(int(megabytes)) and not re.search(r"soft|gt\d|tegra", name)
+    if re.search(_SMALL_CARDS, name) or (not int(megabytes) and not name):  # A pluggable device reports 0 MB.
+        return False
+    return int(megabytes) < _CRAMPED_MB and not _is_chosen(int(megabytes))
 
 
 def _share_of_large_card(megabytes: str, name: str) -> bool:
     stated = re.search(r"-(\d\d)gb", name)
     large = re.search(r"tesla|[avh]100|a10|a[456]000|titan|[1-5]0[89]0", name) and "mig" not in name
     card_mb = 1024 * (int(stated[1]) if stated and large else 8 if large else 0)
-    return int(megabytes) < card_mb / 3 and not _is_chosen(int(megabytes))
+    return int(megabytes) < card_mb / 3 and (int(megabytes) < _CRAMPED_MB or not _is_chosen(int(megabytes)))
 
 
 def _mostly_taken(total: str, free: str, unit: str) -> bool:
     return float(free) / (1 if unit == "g" else 1024) < float(total) / 5
 
 
-def _created(then: str, **more: object) -> tuple[Sign, ...]:
-    return tuple(Sign(phrase, _GPU_WITH + then, **more) for phrase in ("Created TensorFlow device", "Created device"))  # type: ignore[arg-type]
+def _created(then: str, when: Callable[[str, str], bool] | None = None) -> tuple[Sign, ...]:
+    phrases = ("Created device", "Created TensorFlow device", "Creating TensorFlow device")
+    return tuple(Sign(phrase, _GPU_WITH + then, when=when) for phrase in phrases)
 
 
 def _fact(name: str, *signs: Sign) -> Rule:
@@ -65,13 +73,13 @@ RULES = (
           Sign("device_type: \"GPU\" memory_limit"),
           Sign("Num GPUs Available:", r"[1-9](?!\d{3}-)"),
           Sign("Physical GPUs,", r"[1-9]\d?logicalgpu"),
-          Sign("Found GPU at: /device:GPU:")),
+          Sign("Found GPU at: /device:GPU:"), Sign("-> device:", r"\d+,name:")),
     _fact("gpu_at_work", Sign("Allocator (GPU_", r"\d"), Sign("Loaded cuDNN version")),
     _fact("progress", Sign("/step -"), Sign("global_step/sec:"), Sign("loss =", r"[\d.]+,step=")),
     _fact("interrupted", Sign("KeyboardInterrupt")),
     _fact("driver_agrees", Sign("kernel version seems to match DSO")),
-    _fact("cuinit_failed", Sign("failed call to cuInit")),
-    _fact("lms_swapped", Sign("tensors will be swapped", r"(?<!\D0tensorswillbeswapped)(?<=\dtensorswillbeswapped)")),
+    _fact("lms_swapped",
+          Sign("tensors will be swapped", r"(?<=\d\dtensorswillbeswapped)|(?<=[1-9]tensorswillbeswapped)")),
     _fact("default_batch", Sign("tensorflow:batch_size=2048")),
 
     Rule("libraries_skipped", "missing_cuda_libraries", "cause",
@@ -103,8 +111,8 @@ RULES = (
          (Sign("Could not load dynamic library", _DRIVER_LIBRARY), Sign("Could not dlopen library", _DRIVER_LIBRARY),
           Sign("Couldn't open CUDA library", _DRIVER_LIBRARY),
           Sign("ImportError:", "(?:couldnotfind)?" + _DRIVER_LIBRARY),
-          Sign("failed call to cuInit", _CUINIT + r"(?:unknownerror\((?:303|34)\)|cuda_error_stub_library)"),
-          Sign("was unable to find libcuda.so DSO")),
+          Sign("failed call to cuInit", _CUINIT + r"(?:unknownerror|curesult)\((?:303|34|-1)\)"),
+          Sign("CUDA_ERROR_STUB_LIBRARY"), Sign("was unable to find libcuda.so DSO")),
          overruled_by=GPU_SEEN),
     Rule("driver_stuck", "no_driver", "cause",
          "The driver is installed but does not start. Often nvidia_uvm is not loaded, or broke in a suspend.",
@@ -142,13 +150,15 @@ RULES = (
     Rule("cramped", "gpu_busy", "cause", "TensorFlow got only {} MB of the card: another process holds the rest.",
          _created(_CARD, when=_cramped)),
     Rule("small_share", "gpu_busy", "cause",
-         "TensorFlow got {} MB, a small part of this card. Unless the program chose that, another process has the rest.",
+         "TensorFlow got {} MB, a small part of this card. Another process may hold the rest.",
          _created(_CARD, when=_share_of_large_card), needs=("oom", "allocator_full", "no_handle", "no_algorithm"),
          unless=("cramped",)),
     Rule("mostly_taken", "gpu_busy", "cause", "Most of the card's memory was taken before TensorFlow started.",
-         tuple(Sign(phrase, r"(\d{1,3}\.\d\d)gibfreememory:(\d{1,4}\.\d\d)([mg])ib", when=_mostly_taken)
-               for phrase in ("Total memory:",)),
+         (Sign("totalMemory:", r"(\d{1,3}\.\d\d)gibfreememory:(\d{1,4}\.\d\d)([mg])ib", when=_mostly_taken),),
          needs=("oom", "allocator_full", "no_handle", "no_algorithm", "backed_off")),
+    Rule("first_allocation", "gpu_busy", "cause", "The card refused TensorFlow's first allocation, which was small.",
+         (Sign("pci bus id:", rf"[\w:.,]{{1,50}}\)[^()]{{0,100}}?failedtoallocate{_SMALL_REFUSAL}"),),
+         overruled_by=("progress",)),
     Rule("no_context", "gpu_busy", "fatal", "The card had no room for this process, or is reserved by another.",
          (Sign("cuDevicePrimaryCtxRetain:", r"cuda_error_(?:out_of_memory|invalid_device|device_unavailable)"),
           Sign("failed. Status: out of memory"), Sign("devices are busy or unavailable"),
@@ -163,9 +173,10 @@ RULES = (
          (Sign("Cannot assign a device", r"foroperation|tonode"), Sign("no supported kernel for GPU devices"))),
     Rule("no_such_card", "mesh_device_missing", "fatal", "The program names a card that the machine does not have.",
          (Sign("was explicitly assigned to", r"[\w/:]{0,60}gpu:[1-9]\d?butavailabledevicesare\[[^\]]{0,600}?:gpu:0"),
-          Sign("listed an invalid GPU id"))),
+          Sign("listed an invalid GPU id"), Sign("However this machine only has:", r"[^\]]{0,300}?/gpu:0"))),
     Rule("mesh_size", "mesh_mismatch", "fatal", "The mesh has another number of slices than there are devices.",
-         (Sign("not a list with same length as devices"), Sign("Required bindings for `tpu_mesh_shape` not provided"))),
+         (Sign("not a list with same length as devices"), Sign("physical and logical shapes must have the same"),
+          Sign("Required bindings for", "tpu_mesh_shape"))),
     Rule("mesh_divides", "mesh_mismatch", "fatal", "A tensor's dimension does not divide by the mesh's.",
          (Sign("not divisible by mesh dimension"),)),
     Rule("batch_macro", "gin_unused_macro", "cause",
@@ -180,8 +191,16 @@ RULES = (
           Sign("Dst tensor is not initialized"), Sign("CUBLAS_STATUS_ALLOC_FAILED"),
           Sign("Out of memory while trying to allocate"), Sign("failed to allocate memory", r"\[(?:op:|\[)"))),
     Rule("allocator_full", "device_oom", "cause", "The card's allocator ran out of memory.",
-         (Sign("Allocator (GPU_", rf"\d+_bfc\)ranoutofmemorytryingtoallocate{_SIZE}(?:\(|\.?(?!th|wi|[tw]$)[^.])"),),
+         (Sign("Allocator (GPU_", rf"\d+_bfc\)ranoutofmemorytryingtoallocate{_SIZE}{_NOT_THE_RETRY}"),),
          unless=("no_algorithm", "scratch"), overruled_by=("progress",)),
+    Rule("allocator_dump", "device_oom", "cause", "An allocator listed its chunks, which it does when it is full.",
+         (Sign("Chunks in use:", r"\d+\.?" + _SIZE + "allocated"), Sign("InUse at", r"[\dxa-f]{6,18}ofsize"),
+          Sign("Sum Total of in-use chunks")),
+         unless=("oom", "allocator_full", "no_algorithm", "scratch", "pinned", "host_full"),
+         overruled_by=("progress",)),
+    Rule("small_refusal", "device_oom", "cause", "The driver refused even a small allocation on the card.",
+         (Sign("failed to allocate", _SMALL_REFUSAL),), unless=("no_algorithm", "no_handle"),
+         overruled_by=("progress",)),
     Rule("no_algorithm", "workspace_oom", "fatal", "No convolution algorithm found room for its scratch space.",
          (Sign("Failed to find conv algorithm"), Sign("Failed to get convolution algorithm"),
           Sign("No algorithm worked"), Sign("Unable to find a suitable algorithm"))),
@@ -192,16 +211,16 @@ RULES = (
     Rule("pinned", "pinned_host_oom", "cause", "Page-locked host memory ran out. The card's own memory is not at fault.",
          (Sign("could not allocate pinned host memory"), Sign("bytes on host:"),
           Sign("OOM when allocating tensor", _BY_ALLOCATOR + _HOST_POOL),
-          Sign("_host_bfc) ran out of memory", rf"tryingtoallocate{_SIZE}(?:\(|\.?(?!th|wi|[tw]$)[^.])"))),
+          Sign("_host_bfc) ran out of memory", rf"tryingtoallocate{_SIZE}{_NOT_THE_RETRY}"))),
     Rule("host_full", "host_oom", "fatal", "The host refused to allocate more RAM.",
          (Sign("OOM when allocating tensor", _BY_ALLOCATOR + "(?:cpu|mklcpu)"), Sign("std::bad_alloc"),
           Sign("MemoryError", line=r"(?<![A-Za-z])(?:_Array)?MemoryError(?::|\s*$)"))),
     Rule("killed", "host_killed", "fatal",
-         "The process was killed from outside, which is what the kernel does when the host's RAM runs out.",
-         (Sign("Killed", line=r"(?<![a-z] )Killed\s*(?:$|\\n)"),
-          Sign("Killed", line=r"(?:\d|\]\+?) +[Kk]illed  |\d Killed \S*python|zsh: killed"),
+         "The process was killed from outside, as the kernel does when the host's RAM runs out.",
+         (Sign("Killed", line=r"(?<![a-z] )Killed[\s`]*(?:$|\\n|\(\w+\) |[\w-]+@)"),
+          Sign("Killed", line=r"(?:\d|\]\+?) +[Kk]illed(?:  | \S*python)|zsh: killed"),
           Sign("Killed", "$", line=r"Killed\s*$"),
-          Sign("137", line=r"(?i)(?:exit(?:ed)?(?: with)?|return)[ _]?(?:code|status)?[ :=(]*137\b"),
+          Sign("exit", r"(?:ed)?(?:with)?_?(?:code|status)?[:=(]?137(?!\d(?!\d{3}-))"),
           Sign("OOMKilled", "(?!:false)"), Sign("Out of memory: Kill", "(?:ed)?process"), Sign("oom-kill event"),
           Sign("oom_kill event"), Sign("signal 9 (Killed)")),
          overruled_by=("progress",)),
@@ -210,7 +229,7 @@ RULES = (
          (Sign("is being mapped to multiple"), Sign("Invalid device ordinal"),
           Sign("devices cannot be modified after being initialized"))),
     Rule("lms_idle", "nothing_swapped", "cause", "IBM's Large Model Support was on, and swapped nothing.",
-         (Sign("0 tensors will be swapped", line=r"(?<!\d)0\s*t"), Sign("LMS is not necessary"),
+         (Sign("0 tensors will be swapped", r"(?<!\d0tensorswillbeswapped)"), Sign("LMS is not necessary"),
           Sign("No operations were found with optimizer scope"), Sign("No starting operation was found")),
          overruled_by=("lms_swapped",)),
     Rule("no_ibm_patch", "version_mismatch", "fatal", "The program wants the TensorFlow that IBM patched for LMS.",
@@ -223,9 +242,10 @@ RULES = (
          (Sign("cannot import name 'estimator"), Sign("has no attribute 'estimator'"),
           Sign("No module named 'tensorflow_estimator"), Sign("No module named 'tensorflow.python.estimator")),
          'pip install "tensorflow==2.15.1" "tensorflow-estimator==2.15.0"'),
-    Rule("other_api", "version_mismatch", "fatal", "The program was written for another version of TensorFlow.",
-         (Sign("module 'tensorflow", r"[\w.]{0,60}?hasnoattribute"), Sign("No module named 'tensorflow."),),
-         "Install the TensorFlow that it was written for. For 1.x code, try: import tensorflow.compat.v1 as tf",
+    Rule("other_api", "version_mismatch", "fatal", "The program needs another version of TensorFlow or its peers.",
+         (Sign("module 'tensorflow", r"[\w.]{0,60}?hasnoattribute"), Sign("No module named", rf"{_PACKAGES}\."),
+          Sign("cannot import name", rf"\w{{1,60}}?from{_PACKAGES}[.(]")),
+         "Install the versions that it was written for. For 1.x code, try: import tensorflow.compat.v1 as tf",
          unless=("no_ibm_patch", "mesh_tf_import", "no_estimator")),
     Rule("binary_clash", "version_mismatch", "fatal", "A package was built against another version of its peer.",
          (Sign("undefined symbol: _ZN", r"k?(?:10tensorflow|4absl|3tsl)"),
@@ -239,7 +259,8 @@ RULES = (
          (Sign("Traceback (most recent call last)"), Sign("Segmentation fault"), Sign("(core dumped)"),
           Sign("Fatal Python error"), Sign("Check failed:"), Sign("root error(s) found"),
           Sign("tensorflow.python.framework.errors_impl.", r"\w{1,40}error:"), Sign("CUDA_ERROR_ILLEGAL_ADDRESS"),
-          Sign("CUDA_ERROR_LAUNCH_FAILED"), Sign("CUBLAS_STATUS_"), Sign("CUDNN_STATUS_")),
+          Sign("CUDA_ERROR_LAUNCH_FAILED"), Sign("CUBLAS_STATUS_"), Sign("CUDNN_STATUS_"),
+          Sign("MIOpen Error:"), Sign("Windows fatal exception")),
          overruled_by=("progress", "interrupted", "gpu_created")),
     Rule("large_allocation", "large_host_allocation", "warning",
          "One tensor took over a tenth of the host's RAM. That matters only if the run is killed later.",
@@ -254,7 +275,7 @@ RULES = (
               Sign("computation placer already registered")),
     _harmless("numa", "The card's NUMA node is unknown, so TensorFlow assumes node 0.",
               Sign("NUMA node read from SysFS"), Sign("could not open file to read NUMA node"),
-              Sign("Could not identify NUMA node")),
+              Sign("Could not identify NUMA node"), Sign("does not support NUMA")),
     _harmless("tensorrt", "TensorRT is optional, and training does not use it.",
               Sign("Could not find TensorRT"), Sign("Cannot dlopen some TensorRT libraries"),
               Sign("Could not load dynamic library 'libnvinfer")),
@@ -262,7 +283,7 @@ RULES = (
               Sign("Could not load dynamic library", "(?:lib)?cupti")),
     _harmless("cpu_instructions", "This is about the CPU's instruction sets, and says nothing of the GPU.",
               Sign("This TensorFlow binary is optimized"), Sign("TensorFlow binary was not compiled to use"),
-              Sign("oneDNN custom operations are on")),
+              Sign("TensorFlow library wasn't compiled to use"), Sign("oneDNN custom operations are on")),
     _harmless("xla_host", "XLA starts a service for the host in every process, with a GPU or without.",
               Sign("initialized for platform Host"), Sign("executing computations on platform Host")),
     _harmless("card_found", "'Found device' proves nothing by itself: it is printed before failures too.",

@@ -14,6 +14,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from mtflms.doctor import host
 from mtflms.doctor.child import signal_name
@@ -35,7 +36,7 @@ _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal
 class Run:
     pid: int
     report_dir: str
-    mode: str
+    mode: Literal["train", "eval", "infer"]
     log_path: str | None
     log_start_bytes: int
     started: float
@@ -170,7 +171,7 @@ def _add_to_report(run: Run, findings: tuple[Finding, ...]) -> None:
     from mtflms.report import store
     from mtflms.report.model import Report
 
-    path, report = store.report_path(run.report_dir, run.mode), Report(mode=run.mode)  # type: ignore[arg-type]
+    path, report = store.report_path(run.report_dir, run.mode), Report(mode=run.mode)
     with contextlib.suppress(OSError, ConfigError):
         if path.stat().st_mtime >= run.started - 0.02:  # A file's clock is coarser. An older report is another run's.
             report = store.read(path)

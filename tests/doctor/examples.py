@@ -1,0 +1,197 @@
+"""Logs written for these tests: one or more for each rule, with the answer that each must get."""
+
+NAME = "device: 0, name: {}, pci bus id: 0000:41:00.0, compute capability: 8.6"
+GPU_0 = "/job:localhost/replica:0/task:0/device:GPU:0"
+
+
+def created(megabytes=22302, card="NVIDIA GeForce RTX 3090"):
+    return f"Created device {GPU_0} with {megabytes} MB memory:  -> {NAME.format(card)}\n"
+
+
+def created_v1(megabytes, verb="Created"):
+    return (
+        f"{verb} TensorFlow device ({GPU_0} with {megabytes} MB memory) -> physical GPU ({NAME.format('Tesla K80')})\n"
+    )
+
+
+def oom(allocator="GPU_0_bfc", shape="64,512,768", dtype="float"):
+    return f"OOM when allocating tensor with shape[{shape}] and type {dtype} on {GPU_0} by allocator {allocator}\n"
+
+
+def not_loaded(library):
+    return f"Could not load dynamic library '{library}'; dlerror: {library}: cannot open shared object file\n"
+
+
+def refused(size):
+    return f"failed to allocate {size} (73400320 bytes) from device: CUDA_ERROR_OUT_OF_MEMORY: out of memory\n"
+
+
+GPU = created()
+STEP = "INFO:tensorflow:global_step/sec: 3.71\n"
+NO_DEVICE = "failed call to cuInit: CUDA_ERROR_NO_DEVICE: no CUDA-capable device is detected\n"
+SKIPPED = "Cannot dlopen some GPU libraries. Please check them.\nSkipping registering GPU devices...\n"
+NO_RUNTIME = "Could not find cuda drivers on your machine, GPU will not be used.\n"
+FULL = "Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.50GiB"
+RETRY = FULL + ". The caller indicates that this is not a failure, but more memory may help.\n"
+COLOCATED = "Failed to place the graph without changing the devices of some resources.\n"
+PTX = "CUDA kernels will be jit-compiled from PTX, which could take 30 minutes or longer.\n"
+IDLE_LMS = "INFO:tensorflow:[LMS][1] 0 tensors will be swapped out(in) to(from) the host\n"
+TRACEBACK = 'Traceback (most recent call last):\n  File "fit.py", line 9, in <module>\n'
+STALE = "ValueError: No configurable matching 'old_schedule'.\n"
+PINNED = "could not allocate pinned host memory of size: 8589934592\n"
+
+# The rule's name: (the root cause or the verdict, logs).
+BY_RULE = {
+    "gpu_created": (
+        "healthy",
+        GPU,
+        created_v1(10750),
+        created_v1(10750, "Creating"),
+        "Creating TensorFlow device (/gpu:0) -> (device: 0, name: Tesla K40m)",
+    ),
+    "gpu_listed": (
+        "healthy",
+        "Adding visible gpu devices: 0, 1",
+        "[PhysicalDevice(name='/physical_device:GPU:0', device_type='GPU')]",
+        "Num GPUs Available:  2",
+        "2 Physical GPUs, 2 Logical GPUs",
+        f"Device mapping:\n{GPU_0} -> device: 0, name: Tesla P4",
+    ),
+    "gpu_at_work": ("undetermined", NO_RUNTIME + RETRY, NO_RUNTIME + "Loaded cuDNN version 8904"),
+    "progress": ("healthy", GPU + FULL + " (rounded to 9)\n" + STEP, GPU + TRACEBACK + "loss = 2.5, step = 100"),
+    "interrupted": ("healthy", GPU + TRACEBACK + "KeyboardInterrupt"),
+    "driver_agrees": ("undetermined", "kernel version seems to match DSO: 535.54.3"),
+    "lms_swapped": ("healthy", GPU + IDLE_LMS + "[LMS][1] 310 tensors will be swapped out"),
+    "default_batch": ("undetermined", "INFO:tensorflow:batch_size=2048"),
+    "libraries_skipped": ("missing_cuda_libraries", SKIPPED),
+    "library_named": (
+        "missing_cuda_libraries",
+        not_loaded("libcudnn.so.8"),
+        not_loaded("cublas64_11.dll"),
+        "Could not dlopen library 'libcufft.so.10.0'",
+        "Couldn't open CUDA library libMIOpen.so. LD_LIBRARY_PATH:",
+    ),
+    "library_fatal": (
+        "missing_cuda_libraries",
+        TRACEBACK + "ImportError: libcublas.so.9.0: cannot open shared object file",
+        GPU + "Could not load library libcudnn_ops_infer.so.8. Error: no such file",
+        GPU + "Could not locate zlibwapi.dll.",
+    ),
+    "libdevice": ("missing_cuda_libraries", GPU + "libdevice not found at ./libdevice.10.bc"),
+    "runtime_absent": ("missing_cuda_libraries", NO_RUNTIME),
+    "no_kernel_driver": ("no_driver", NO_DEVICE + "kernel driver does not appear to be running on this host (n7)"),
+    "no_libcuda": (
+        "no_driver",
+        not_loaded("libcuda.so.1"),
+        "Could not dlopen library 'nvcuda.dll'",
+        "Couldn't open CUDA library libcuda.so.1. LD_LIBRARY_PATH:",
+        "ImportError: libcuda.so.1: cannot open shared object file",
+        "failed call to cuInit: INTERNAL: CUDA error: Failed call to cuInit: UNKNOWN ERROR (303)",
+        "failed call to cuInit: CUresult(-1)",
+    ),
+    "driver_stuck": ("no_driver", "failed call to cuInit: CUDA_ERROR_UNKNOWN\nkernel version seems to match DSO: 5"),
+    "driver_too_old": ("driver_mismatch", "Status: CUDA driver version is insufficient for CUDA runtime version"),
+    "driver_halves_differ": ("driver_mismatch", NO_DEVICE + "kernel version 470.1 does not match DSO version 535.2"),
+    "hidden": ("gpu_hidden", NO_DEVICE + "kernel version seems to match DSO: 535.54.3"),
+    "hidden_outright": ("gpu_hidden", "CUDA_VISIBLE_DEVICES is set to -1 - this hides all GPUs from CUDA"),
+    "no_device": ("undetermined", NO_DEVICE, GPU + "Num GPUs Available:  0"),
+    "cpu_wheel": ("cpu_only_build", "Built with CUDA: False", ">>> tf.test.is_built_with_cuda()\nFalse"),
+    "card_ignored": ("unsupported_gpu", "Ignoring visible gpu device (device: 0, name: GRID K520)"),
+    "card_too_new": ("unsupported_gpu", PTX),
+    "no_kernel_image": ("unsupported_gpu", PTX + GPU + "Status: device kernel image is invalid"),
+    "cramped": ("gpu_busy", created(213), created(0), created_v1(87), created_v1(87, "Creating")),
+    "small_share": (
+        "gpu_busy",
+        created(3117, "NVIDIA A100-SXM4-40GB") + oom(),
+        created_v1(1411) + oom(),
+        created_v1(300, "Creating") + oom(),
+    ),
+    "mostly_taken": ("gpu_busy", "totalMemory: 11.17GiB freeMemory: 412.06MiB\n" + oom()),
+    "first_allocation": ("gpu_busy", "(device: 1, name: K40, pci bus id: 0000:05:00.0)\n" + refused("70.00M")),
+    "no_context": ("gpu_busy", "failed call to cuDevicePrimaryCtxRetain: CUDA_ERROR_OUT_OF_MEMORY"),
+    "backed_off": ("healthy", GPU + refused("21.7G")),
+    "colocated_on_cpu": ("op_on_cpu", GPU + COLOCATED),
+    "cannot_assign": ("op_on_cpu", GPU + "InvalidArgumentError: Cannot assign a device for operation lookup/Gather"),
+    "no_such_card": (
+        "mesh_device_missing",
+        "Cannot assign a device for operation w: it was explicitly assigned to /device:GPU:2 but available devices "
+        f"are [ /job:localhost/replica:0/task:0/device:CPU:0, {GPU_0} ]",
+        "However this machine only has: ['/cpu:0', '/gpu:0'].",
+    ),
+    "mesh_size": (
+        "mesh_mismatch",
+        "ValueError: Argument not a list with same length as devices arg=[0, 1] devices=['gpu:0']",
+        "RuntimeError: Required bindings for `tpu_mesh_shape` not provided in config: ['tpu_topology']",
+    ),
+    "mesh_divides": ("mesh_mismatch", "ValueError: Tensor dimension size not divisible by mesh dimension size"),
+    "batch_macro": ("gin_unused_macro", '$ t5 --gin_param="batch_size = 4"\nINFO:tensorflow:batch_size=2048\n' + oom()),
+    "stale_binding": ("gin_stale_config", STALE),
+    "oom": ("device_oom", GPU + oom(), "ResourceExhaustedError: failed to allocate memory [Op:AddV2]"),
+    "allocator_full": ("device_oom", GPU + FULL + ".  Current allocation summary follows."),
+    "allocator_dump": (
+        "device_oom",
+        "InUse  at 7f3a00000100 of size 512 next 4",
+        "Bin (512): Total Chunks: 3, Chunks in use: 3. 1.5KiB allocated for chunks.",
+    ),
+    "small_refusal": (
+        "device_oom",
+        refused("70.00M") + "failed to create cublas handle: CUBLAS_STATUS_NOT_INITIALIZED",
+    ),
+    "no_algorithm": ("workspace_oom", GPU + RETRY + "NotFoundError: No algorithm worked!"),
+    "scratch": ("workspace_oom", GPU + FULL + " (rounded to 9)\n" + oom(shape="1610612736", dtype="uint8")),
+    "no_handle": ("workspace_oom", GPU + "Could not create cudnn handle: CUDNN_STATUS_INTERNAL_ERROR"),
+    "pinned": (
+        "pinned_host_oom",
+        "failed to alloc 4096 bytes on host: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
+        oom("gpu_host_bfc"),
+        "Allocator (cuda_host_bfc) ran out of memory trying to allocate 2.0GiB (rounded to 2147483648)",
+    ),
+    "host_full": ("host_oom", oom("cpu"), TRACEBACK + "MemoryError"),
+    "killed": (
+        "host_killed",
+        GPU + STEP + "Killed\n$ ",
+        "3/90 [>....] - 4s/step - loss: 1.9Killed",
+        "job.sh: line 4: 9120 Killed                  python fit.py\ndone",
+        "saving the first checkpoint Killed",
+        "trainer_1 exited with code 137",
+        "Reason: OOMKilled",
+        "Out of memory: Killed process 9120 (python)",
+    ),
+    "opened_early": ("gpu_opened_early", GPU + "TensorFlow device (GPU:0) is being mapped to multiple CUDA devices"),
+    "lms_idle": ("nothing_swapped", IDLE_LMS + GPU + STEP),
+    "no_ibm_patch": ("version_mismatch", "module 'tensorflow.config.experimental' has no attribute 'set_lms_enabled'"),
+    "mesh_tf_import": ("version_mismatch", "module 'ops' has no attribute 'register_tensor_conversion_function'"),
+    "no_estimator": ("version_mismatch", "ImportError: cannot import name 'estimator' from 'tensorflow'"),
+    "other_api": (
+        "version_mismatch",
+        "AttributeError: module 'tensorflow' has no attribute 'Session'",
+        "ModuleNotFoundError: No module named 'mesh_tensorflow.auto_mtf'",
+        "ImportError: cannot import name 'dtensor' from 'tensorflow.compat.v2.experimental'",
+    ),
+    "binary_clash": (
+        "version_mismatch",
+        "_ops.so: undefined symbol: _ZN10tensorflow8OpKernelD2Ev",
+        "TypeError: Descriptors cannot not be created directly.",
+        "Loaded runtime CuDNN library: 8.0.5 but source was compiled with: 8.1.0.\nFailed to get convolution algorithm",
+    ),
+    "own_error": ("does_not_fit", GPU + "mtflms: [does_not_fit] The step needs more.\n  fix: Give it more."),
+    "crash": ("undetermined", GPU + TRACEBACK, GPU + "tensorflow.python.framework.errors_impl.DataLossError: bad"),
+    "large_allocation": ("healthy", GPU + "Allocation of 900000000 exceeds 10% of free system memory."),
+    "not_on_tpu": ("healthy", GPU + "INFO:tensorflow:Running train on CPU"),
+    "allocator_retry": ("healthy", GPU + RETRY, GPU + RETRY.replace("GiB.", "GiB with freed_by_count=0.")),
+    "factory_registered": ("healthy", "E Unable to register cuDNN factory: Attempting to register factory\n" + GPU),
+    "numa": ("healthy", GPU + "successful NUMA node read from SysFS had negative value (-1)"),
+    "tensorrt": ("healthy", GPU + not_loaded("libnvinfer.so.7") + "Cannot dlopen some TensorRT libraries."),
+    "profiler_library": ("healthy", GPU + not_loaded("libcupti.so.11.2"), GPU + not_loaded("cupti64_112.dll")),
+    "cpu_instructions": ("undetermined", "This TensorFlow binary is optimized to use available CPU instructions"),
+    "xla_host": ("undetermined", "XLA service 0x55d0 initialized for platform Host"),
+    "card_found": ("undetermined", "Found device 0 with properties:"),
+    "xla_gpu": ("undetermined", "[PhysicalDevice(name='/physical_device:XLA_GPU:0', device_type='XLA_GPU')]"),
+}
+
+EXAMPLES = [(name, answer, log) for name, (answer, *logs) in BY_RULE.items() for log in logs]
+
+
+def answer_of(diagnosis):
+    """The root causes' codes, or the verdict if there is none."""
+    return ",".join(finding.code for finding in diagnosis.root_causes) or diagnosis.verdict

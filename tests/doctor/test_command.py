@@ -1,0 +1,53 @@
+import gzip
+import io
+import json
+import sys
+
+import pytest
+
+from mtflms.cli.main import main
+from tests.doctor import examples as logs
+from tests.processes import run
+
+
+@pytest.mark.parametrize(
+    ("log", "verdict", "status"), [(logs.GPU, "healthy", 0), (logs.SKIPPED, "problem", 1), ("hello", "undetermined", 0)]
+)
+def test_json_and_exit_status(tmp_path, capsys, log, verdict, status):
+    (tmp_path / "run.log.gz").write_bytes(gzip.compress(log.encode()))
+    assert main(["doctor", str(tmp_path / "run.log.gz"), "--json"]) == status
+    answer = json.loads(capsys.readouterr().out)
+    assert answer["verdict"] == verdict
+    assert set(answer["findings"][0]) == {"code", "severity", "message", "fix", "evidence"}
+
+
+def test_standard_input_gets_the_cause_its_line_and_the_fix(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO((logs.GPU + logs.oom()).encode())))
+    assert main(["doctor", "-"]) == 1
+    text = capsys.readouterr().out
+    assert text.startswith("Verdict: problem (device_oom)")
+    assert "line 2: OOM when allocating" in text
+    assert "fix: Train within" in text
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["absent\x1b[2J.log"], "Cannot read absent.log: No such file"),
+        (["."], "Is a directory"),
+        ([sys.executable], "binary file"),
+        (["--timeout=nan"], "--timeout is nan"),
+        (["--timeout=0"], "--timeout is 0"),
+    ],
+)
+def test_bad_input_exits_with_2(capsys, args, words):
+    assert main(["doctor", *args]) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("args", "code"), [(["run.log"], "missing_cuda_libraries"), ([], "tensorflow_broken")])
+def test_it_answers_with_no_tensorflow_installed(tmp_path, args, code):
+    (tmp_path / "run.log").write_text(logs.SKIPPED)
+    program = "import sys; sys.modules['tensorflow'] = None; from mtflms.cli.main import main; sys.exit(main())"
+    done = run([sys.executable, "-c", program, "doctor", "--json", *args], cwd=tmp_path).expect(1)
+    assert json.loads(done.stdout)["findings"][0]["code"] == code

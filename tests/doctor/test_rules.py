@@ -1,0 +1,147 @@
+import io
+
+import pytest
+
+from mtflms.doctor import explain_exception
+from mtflms.doctor.codes import FOLLOWS_FROM, install_cuda
+from mtflms.doctor.logs import diagnose_text
+from mtflms.doctor.logtext import windows
+from mtflms.doctor.rules import RULES
+from mtflms.doctor.scan import Rule, Scanner
+from tests.doctor import examples as logs
+from tests.doctor.examples import BY_RULE, EXAMPLES, GPU, STEP, answer_of
+
+
+def seen(rules, log):
+    scanner = Scanner(rules)
+    for window in windows(io.BytesIO(log.encode()), "log"):
+        scanner.feed(window)
+    return set(scanner.sightings)
+
+
+@pytest.mark.parametrize(("name", "answer", "log"), EXAMPLES, ids=[name for name, _, _ in EXAMPLES])
+def test_each_rule_gives_its_answer(name, answer, log):
+    assert name in seen(RULES, log)
+    diagnosis = diagnose_text(log)
+    assert answer_of(diagnosis) == answer
+    assert all(finding.fix and finding.evidence for finding in diagnosis.root_causes)
+
+
+def test_every_rule_and_every_pattern_has_an_example():
+    assert [rule.name for rule in RULES] == list(BY_RULE)
+    for rule in RULES:
+        for sign in rule.signs:
+            alone = [Rule("alone", "", "harmless", "", (sign,))]
+            candidates = BY_RULE[rule.name][1:] if sign.then or sign.line else [sign.phrase]
+            assert any(seen(alone, log) for log in candidates), (rule.name, sign)
+
+
+def test_rules_refer_only_to_rules_that_exist():
+    assert {name for rule in RULES for name in (*rule.needs, *rule.unless, *rule.overruled_by)} <= set(BY_RULE)
+
+
+def test_no_code_follows_from_itself():
+    def causes(code, path):
+        assert code not in path
+        for cause in FOLLOWS_FROM.get(code, ()):
+            causes(cause, (*path, code))
+
+    for code in FOLLOWS_FROM:
+        causes(code, ())
+
+
+@pytest.mark.parametrize(
+    ("log", "root", "lower"),
+    [
+        (logs.SKIPPED + logs.COLOCATED + "Killed", "missing_cuda_libraries", {"op_on_cpu", "host_killed"}),
+        (
+            logs.not_loaded("libcudart.so.11.0") + logs.not_loaded("libcuda.so.1"),
+            "no_driver",
+            {"missing_cuda_libraries"},
+        ),
+        (logs.created(213) + logs.oom(), "gpu_busy", {"device_oom"}),
+        (GPU + logs.PINNED + logs.oom() + "Killed", "pinned_host_oom", {"device_oom", "host_killed"}),
+        (logs.IDLE_LMS + GPU + logs.oom(), "nothing_swapped", {"device_oom"}),
+        (logs.NO_RUNTIME + logs.TRACEBACK + logs.STALE, "gin_stale_config", {"missing_cuda_libraries"}),
+        (logs.NO_RUNTIME + "Killed", "missing_cuda_libraries", {"host_killed"}),
+    ],
+)
+def test_consequences_rank_below_their_cause(log, root, lower):
+    diagnosis = diagnose_text(log)
+    assert answer_of(diagnosis) == root
+    assert {finding.code for finding in diagnosis.findings if finding.severity == "warning"} == lower
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "recovery"),
+    [
+        (logs.NO_RUNTIME, "missing_cuda_libraries", GPU),
+        (logs.SKIPPED, "missing_cuda_libraries", GPU),
+        (logs.PTX, "unsupported_gpu", GPU),
+        (logs.oom(), "device_oom", GPU + STEP),
+    ],
+)
+def test_only_a_later_line_overrules(fault, code, recovery):
+    assert answer_of(diagnose_text(fault + recovery)) == "healthy"
+    assert answer_of(diagnose_text((fault + recovery).replace("\n", " "))) == "healthy"
+    assert answer_of(diagnose_text(recovery + fault)) == code
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        GPU + "[LMS][0] 420 tensors will be swapped out",
+        GPU + "[LMS][0] 42\n0 tensors will be swapped out",
+        GPU + "inputs: Two Hikers Killed By Bear\ntargets: who was killed\nexit 1370 of the motorway",
+        GPU + '"OOMKilled": false',
+        GPU + "Hint: to list tensors when OOM happens, add report_tensor_allocations_upon_oom",
+        logs.created(512) + STEP,
+        logs.created(1024) + STEP,
+        logs.created(3117, "NVIDIA A100-SXM4-40GB") + STEP,
+        logs.created(613, "NVIDIA Tegra X1"),
+        f"Created TensorFlow device ({logs.GPU_0} with 0 MB memory) -> physical PluggableDevice (device: 0, name: M1)",
+    ],
+)
+def test_lookalikes_are_healthy(log):
+    assert answer_of(diagnose_text(log)) == "healthy"
+
+
+def test_an_empty_list_of_devices_is_no_gpu():
+    assert answer_of(diagnose_text("Adding visible gpu devices: 2021-03-04 05:06:07.1: I next")) == "undetermined"
+
+
+def test_the_harmless_allocator_line_is_harmless_wherever_it_is_cut():
+    assert {answer_of(diagnose_text(GPU + logs.RETRY[:cut])) for cut in range(len(logs.RETRY))} == {"healthy"}
+
+
+def test_harmless_lines_are_called_harmless():
+    findings = diagnose_text("INFO:tensorflow:Running train on CPU\n" + logs.RETRY + GPU).findings
+    assert {finding.severity for finding in findings} == {"harmless"}
+    assert {"not_on_tpu", "allocator_retry"} <= {finding.code for finding in findings}
+
+
+@pytest.mark.parametrize(
+    ("libraries", "command"),
+    [
+        (["libcudart.so.10.0", "libcudnn.so.7"], "cudatoolkit=10.0 cudnn=7"),
+        (["cudart64_101.dll"], "cudatoolkit=10.1"),
+        (["libcudart.so.11.0"], "cudatoolkit=11.2"),
+        (["libcublas.so.12"], "tensorflow[and-cuda]"),
+        (["librocblas.so"], "ROCm"),
+    ],
+)
+def test_the_cure_names_the_release_that_the_log_wants(libraries, command):
+    assert command in install_cuda(libraries)
+    assert command in diagnose_text("".join(map(logs.not_loaded, libraries))).findings[0].fix
+
+
+def test_an_exception_is_explained_with_its_log(tmp_path):
+    log = tmp_path / "run.log"
+    log.write_text("start\n" + logs.created(213))
+    error = RuntimeError(logs.oom())
+    assert [finding.code for finding in explain_exception(error)] == ["device_oom"]
+    assert [finding.code for finding in explain_exception(error, tmp_path / "absent")] == ["device_oom"]
+    cause, consequence = explain_exception(error, log)
+    assert (cause.code, consequence.code, consequence.severity) == ("gpu_busy", "device_oom", "warning")
+    assert cause.evidence[0].startswith("line 2: Created device")
+    assert explain_exception(KeyError("inputs"), log) == ()
