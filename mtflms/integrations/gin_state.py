@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -77,6 +78,11 @@ def _expanded(value: Any, within: tuple[str, ...]) -> Any:
     return value
 
 
+def evaluated(value: Any) -> Any:
+    """Returns a bound value as a configurable would get it. This one does call what the value refers to."""
+    return copy.deepcopy(value) if references(value) else value
+
+
 def refers_to(value: Any, name: str) -> bool:
     """Whether the value is a reference to a configurable of that name."""
     return isinstance(value, gin_config.ConfigurableReference) and value.configurable.name == name
@@ -114,15 +120,16 @@ def matching_selectors(selector: str) -> list[str]:
 
 
 def parameters() -> dict[str, list[str]]:
-    """Each registered configurable's full selector, with the parameters that it names."""
+    """Each registered configurable's full selector, with the parameters that can be bound."""
     found = {}
     for selector, configurable in gin_config._REGISTRY.items():
         function = configurable.wrapped.__init__ if inspect.isclass(configurable.wrapped) else configurable.wrapped
         with contextlib.suppress(TypeError, ValueError):
             signature = inspect.signature(function).parameters.values()
             named = (p.name for p in signature if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
-            found[selector] = [name for name in named if name != "self" and not selector.startswith("gin.")]
-    return found
+            allowed = (name for name in named if name in (configurable.allowlist or [name]))
+            found[selector] = [name for name in allowed if name not in ("self", *(configurable.denylist or ()))]
+    return {selector: names for selector, names in found.items() if not selector.startswith("gin.")}
 
 
 def short_name(selector: str) -> str:

@@ -1,0 +1,131 @@
+"""What every launcher does around a user's program: a quiet log, checked Gin, progress, and a report of a failure."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import tempfile
+import traceback
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from mtflms import doctor
+from mtflms.cli import quiet
+from mtflms.config import PlacementConfig, SwapConfig
+from mtflms.doctor import sidecar
+from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError, PlacementError
+from mtflms.findings import Finding
+from mtflms.integrations import failures, gin_checks, gin_loading, journal
+from mtflms.report import terminal
+
+LOG_NAME = "run.log"
+
+
+class Launch:
+    """One run of a launcher.
+
+    Attributes:
+        folder: `<model_dir>/mtflms`, or a temporary folder if the model_dir is remote, read-only or unknown.
+        mode: Which report a failure goes into.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.log_path = folder / LOG_NAME
+        self.mode: failures.Mode = "train"
+        self._watcher = contextlib.ExitStack()
+
+    def set_mode(self, mode: failures.Mode) -> None:
+        if mode != self.mode:
+            self.mode = mode
+            self._watch()
+
+    def _watch(self) -> None:
+        self._watcher.close()
+        self._watcher.enter_context(sidecar.watch(self.folder, self.log_path, self.mode, sys.stderr.fileno()))
+
+
+@contextlib.contextmanager
+def launched(model_dir: str | None, verbose: bool) -> Iterator[Launch]:
+    """Enter this before TensorFlow is imported. Whatever the block raises comes out as a plain MtflmsError."""
+    launch = Launch(_writable_folder(model_dir))
+    with quiet.logging_to(launch.log_path, verbose), launch._watcher:
+        launch._watch()
+        try:
+            yield launch
+        except MtflmsError as error:
+            failures.publish(error, str(launch.folder), launch.mode)
+            raise _without_gin_trail(error) from None
+        except Exception as error:
+            raise _explained(error, launch) from None
+
+
+def load_gin(
+    loader: gin_loading.Loader, files: Iterable[str], params: Iterable[str], read_by_code: Collection[str] = ()
+) -> None:
+    """Parses and checks a command's Gin flags, so that a bad value fails now and not after the model is built."""
+    loader.load(files, params)
+    for finding in (*loader.findings(), *gin_checks.check_macros(loader.macros_mentioned, read_by_code)):
+        journal.note(finding)
+    SwapConfig()
+    PlacementConfig()
+
+
+@contextlib.contextmanager
+def training_watched() -> Iterator[None]:
+    """Wraps every Estimator from now on. Call it after `load_gin`. Training shows its progress, and can resume."""
+    from mtflms.cli import progress, resuming
+    from mtflms.integrations.enable import enable
+
+    enable()
+    with progress.shown(), resuming.kept_resumable():
+        yield
+
+
+def _writable_folder(model_dir: str | None) -> Path:
+    if model_dir and "://" not in model_dir:
+        folder = Path(model_dir) / "mtflms"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / LOG_NAME).open("ab").close()
+            return folder
+        except (OSError, ValueError) as error:
+            if not _is_folder(model_dir):
+                reason = getattr(error, "strerror", error)
+                raise ConfigError(
+                    f"--model_dir is {model_dir!r}, which cannot be made a folder: {reason}.",
+                    "Give a folder that exists, or that you may create.",
+                ) from None
+    folder = Path(tempfile.mkdtemp(prefix="mtflms-"))
+    print(f"mtflms: the log is {folder / LOG_NAME}", file=sys.stderr)
+    return folder
+
+
+def _is_folder(path: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return Path(path).is_dir()
+    return False
+
+
+def _without_gin_trail(error: MtflmsError) -> MtflmsError:
+    """Gin adds a line to an exception for each configurable that it passes through."""
+    kind = next(k for k in (ConfigError, PlacementError, DoesNotFitError, MtflmsError) if isinstance(error, k))
+    plain = kind(error.finding.message)
+    plain.finding = error.finding
+    return plain
+
+
+def _explained(error: Exception, launch: Launch) -> MtflmsError:
+    """Shows a library's error in full unless its cause is known, and then in the log."""
+    causes: tuple[Finding, ...] = doctor.explain_exception(error, launch.log_path)
+    trace = "".join(traceback.format_exception(error))
+    with contextlib.suppress(OSError), launch.log_path.open("a", errors="backslashreplace") as log:
+        log.write(trace)
+    if causes:
+        terminal.print_findings(causes)
+    else:
+        print(trace, file=sys.stderr, end="")
+    first_line = next((line.strip() for line in str(error).split("\n") if line.strip()), "")
+    failure = MtflmsError(f"{type(error).__name__}: {first_line[:300]}", f"The whole log is {launch.log_path}")
+    failures.publish(failure, str(launch.folder), launch.mode, causes)
+    return failure

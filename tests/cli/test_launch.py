@@ -1,0 +1,81 @@
+"""The frame around any launcher: what reaches the terminal, what goes to the log, and what a failure leaves."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import textwrap
+
+from tests import processes
+
+NOISE = """
+    os.write(2, b"2024-01-02 03:04:05.678901: I tensorflow/a.cc:1] native news\\nthat goes on\\n")
+    os.write(2, b"2024-01-02 03:04:05.678901: E xla/b.cc:2] Unable to register cuDNN factory: twice\\n")
+    logging.getLogger("tensorflow").warning("python worry")
+    warnings.warn("old api")
+"""
+HIDDEN = ("native news", "that goes on", "cuDNN factory", "python worry", "old api")
+
+
+def launch(folder, *bodies, verbose=False):
+    body = textwrap.indent("".join(map(textwrap.dedent, bodies)), "    ")
+    head = "import logging, os, sys, warnings\nfrom mtflms.cli.launch import launched\n"
+    return processes.run_python(f"{head}with launched(sys.argv[1], {verbose}):\n{body}", folder)
+
+
+def logged(folder):
+    """The log, less its first line, which quotes the program."""
+    return (folder / "mtflms/run.log").read_text().rpartition(str(folder))[2]
+
+
+def test_noise_goes_to_the_log_and_errors_to_both(tmp_path):
+    errors = """
+        os.write(2, b"E0000 00:00:17.1 5 c.cc:3] native fault\\nin two lines\\n")
+        logging.getLogger("absl").error("python fault")
+        print("the user's own words", file=sys.stderr)
+    """
+    stderr = launch(tmp_path, NOISE, errors).expect(0).stderr
+    assert not any(text in stderr for text in HIDDEN)
+    assert all(text in stderr for text in ("native fault", "in two lines", "python fault", "own words"))
+    assert all(text in logged(tmp_path) for text in (*HIDDEN, "native fault", "python fault"))
+
+
+def test_verbose_shows_it_all(tmp_path):
+    stderr = launch(tmp_path, NOISE, verbose=True).expect(0).stderr
+    assert all(text in stderr for text in HIDDEN)
+
+
+def test_a_crash_shows_its_last_words(tmp_path):
+    crash = """
+        import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.write(2, b"2024-01-02 03:04:05.678901: W tensorflow/a.cc:1] hmm\\nsome unheard-of last words")
+        os.abort()
+    """
+    assert "some unheard-of last words" in launch(tmp_path, crash).expect(-signal.SIGABRT).stderr
+
+
+def test_an_unknown_exception_keeps_its_traceback_and_leaves_a_report(tmp_path):
+    stderr = launch(tmp_path, "{}['key']").expect(1).stderr
+    assert "KeyError: 'key'" in stderr
+    assert "KeyError" in json.loads((tmp_path / "mtflms/report.json").read_text())["findings"][0]["message"]
+
+
+def test_a_terminal_gets_a_bar():
+    code = """
+import types
+from mtflms.cli.progress import ProgressHook
+hook = ProgressHook(None, 4, None, 3)
+for loss in (3.0, 2.0, 1.0):
+    hook.after_run(None, types.SimpleNamespace(results=loss))
+hook.end(None)
+"""
+    ours, theirs = pty.openpty()
+    env = processes.environment(TERM="xterm", COLUMNS=120)
+    subprocess.run([sys.executable, "-c", code], stderr=theirs, env=env, check=True)
+    shown = os.read(ours, 1 << 16).decode()
+    os.close(ours), os.close(theirs)
+    assert "step 3/3" in shown
+    assert "examples/s" in shown
+    assert "━" in shown
