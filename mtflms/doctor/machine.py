@@ -15,6 +15,7 @@ from mtflms.doctor.hardware import Card, Driver
 from mtflms.doctor.installed import PIP, Build
 from mtflms.doctor.libraries import Library
 from mtflms.doctor.logs import diagnose_text
+from mtflms.doctor.logtext import printable
 from mtflms.findings import Finding
 from mtflms.units import format_size
 
@@ -103,7 +104,7 @@ def _unexplained() -> Finding:
 
 def _broken(build: Build, probe: Outcome) -> Finding:
     step = "Listing the GPUs" if probe.facts.get("imported") else "Importing TensorFlow"
-    lines = [line.strip()[:300] for line in probe.output.splitlines() if line.strip()]
+    lines = [printable(line[:300]) for line in probe.output.splitlines() if line.strip()]
     dump = next((at for at, line in enumerate(lines) if line.startswith(("Fatal Python error", "Timeout ("))), None)
     evidence = tuple(lines[-3:] if dump is None else lines[dump : dump + 4])
     known = next((found for found in diagnose_text(probe.output).findings if found.severity == "fatal"), None)

@@ -11,7 +11,8 @@ from mtflms.doctor.scan import Rule, Sign
 _SIZE = r"[\d.]{1,12}[kmgt]?i?b"
 _LIBRARY = r"((?:lib(?:cu(?!da\.|pti)|roc|hip|miopen)\w{0,30}\.so(?:\.\d{1,3}){0,3}|cu(?!pti)\w{1,30}\.dll))"
 _DRIVER_LIBRARY = r"(libcuda\.so(?:\.1)?|nvcuda\.dll|libamdhip64\.so|libhip_hcc\.so)"
-_GPU_WITH = r":?\(?/[\w/:]{0,80}?gpu:\d+with"
+_MEGABYTES = r"[\w/:(]{0,80}?gpu:\d+with(\d{1,7})mbmemory"
+_CARD_NAME = r"(?:[:)]->(?:physicalgpu\()?device:\d+,name:([^,]{0,50}))?"
 _BY_ALLOCATOR = r"withshape\[[\d,]*\]andtype\w{1,30}?on[\w/:]{1,90}?byallocator"
 _HOST_POOL = r"(?:gpu|cuda|rocm)_host_bfc"
 _CUINIT = r":(?:internal:)?(?:cudaerror:)?(?:failedcalltocuinit:)?"
@@ -44,9 +45,9 @@ def _mostly_taken(total: str, free: str, unit: str) -> bool:
     return float(free) / (1 if unit == "g" else 1024) < float(total) / 5
 
 
-def _created(then: str, when: Callable[[str, str], bool] | None = None) -> tuple[Sign, ...]:
+def _created(when: Callable[[str, str], bool]) -> tuple[Sign, ...]:
     phrases = ("Created device", "Created TensorFlow device", "Creating TensorFlow device")
-    return tuple(Sign(phrase, _GPU_WITH + then, when=when) for phrase in phrases)
+    return tuple(Sign(phrase, _MEGABYTES + _CARD_NAME, when=when) for phrase in phrases)
 
 
 def _fact(name: str, *signs: Sign) -> Rule:
@@ -57,7 +58,6 @@ def _harmless(name: str, message: str, *signs: Sign) -> Rule:
     return Rule(name, name, "harmless", message, signs)
 
 
-_CARD = r"(\d{1,7})mbmemory(?:[:)]->(?:physicalgpu\()?device:\d+,name:([^,]{0,50}))?"
 GPU_SEEN = ("gpu_created", "gpu_listed")
 _GPU_USED = (*GPU_SEEN, "gpu_at_work")
 # Not a phrase: a GPU is created and training then makes progress, so what failed before was an earlier run.
@@ -65,7 +65,8 @@ NEW_RUN = "new_run"
 
 # fmt: off
 RULES = (
-    _fact("gpu_created", *_created(""), Sign("Creating TensorFlow device", r"\(/(?:device:)?gpu:\d")),
+    _fact("gpu_created", Sign("Created device", r"/(?:job|device:gpu)"), Sign("Created TensorFlow device"),
+          Sign("Creating TensorFlow device")),
     _fact("gpu_listed",
           Sign("Adding visible gpu devices:", r"\d(?!\d{3}-)"),
           Sign("PhysicalDevice(name='/physical_device:GPU:"),
@@ -84,7 +85,7 @@ RULES = (
 
     Rule("libraries_skipped", "missing_cuda_libraries", "cause",
          "TensorFlow could not load its CUDA libraries, so it skipped the GPU and went on with the CPU.",
-         (Sign("Cannot dlopen some GPU libraries"), Sign("Skipping registering GPU devices")),
+         (Sign("Cannot dlopen some GPU"), Sign("Skipping registering GPU devices")),
          install_cuda, overruled_by=GPU_SEEN),
     Rule("library_named", "missing_cuda_libraries", "cause", "The loader does not find {}.",
          (Sign("Could not load dynamic library", _LIBRARY), Sign("Could not dlopen library", _LIBRARY),
@@ -121,10 +122,12 @@ RULES = (
     Rule("driver_too_old", "driver_mismatch", "fatal", "The driver is older than the CUDA runtime of this TensorFlow.",
          (Sign("driver version is insufficient"), Sign("cudaErrorInsufficientDriver"),
           Sign("CUDA_ERROR_UNSUPPORTED_PTX_VERSION"), Sign("PTX was compiled with an unsupported toolchain")),
-         "Install a newer driver (Ubuntu: sudo ubuntu-drivers install) and reboot, or a TensorFlow for an older CUDA."),
+         "Install a newer driver (Ubuntu: sudo ubuntu-drivers install) and reboot, or a TensorFlow for an older CUDA.",
+         unless=("no_kernel_driver", "no_libcuda")),  # With no driver at all, the runtime says the same.
     Rule("driver_halves_differ", "driver_mismatch", "cause", "The kernel driver and libcuda are of different versions.",
          (Sign("does not match DSO version"), Sign("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"),
-          Sign("CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE"), Sign("Driver/library version mismatch")),
+          Sign("CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE"), Sign("Driver/library version mismatch"),
+          Sign("failed call to cuInit", _CUINIT + "cuda_error_not_found")),
          overruled_by=GPU_SEEN),
     Rule("hidden", "gpu_hidden", "cause", "The driver works, but CUDA_VISIBLE_DEVICES names no real card.",
          (Sign("CUDA_ERROR_NO_DEVICE"),), needs=("driver_agrees",), overruled_by=GPU_SEEN),
@@ -142,16 +145,16 @@ RULES = (
          (Sign("Ignoring visible gpu device"), Sign("Ignoring gpu device")), overruled_by=GPU_SEEN),
     Rule("card_too_new", "unsupported_gpu", "cause",
          "The card is newer than this build's kernels, so the driver compiles them first, which can take half an hour.",
-         (Sign("jit-compiled from PTX"),), overruled_by=("gpu_created", "progress")),
+         (Sign("was not built with CUDA kernel binaries"), Sign("jit-compiled from PTX")), overruled_by=("progress",)),
     Rule("no_kernel_image", "unsupported_gpu", "fatal", "This build has no kernels that the card can run.",
          (Sign("kernel image is invalid"), Sign("no kernel image is available"), Sign("CUDA_ERROR_NO_BINARY_FOR_GPU"),
           Sign("CUDA_ERROR_INVALID_PTX"), Sign("hipErrorNoBinaryForGpu"))),
 
     Rule("cramped", "gpu_busy", "cause", "TensorFlow got only {} MB of the card: another process holds the rest.",
-         _created(_CARD, when=_cramped)),
+         _created(_cramped)),
     Rule("small_share", "gpu_busy", "cause",
          "TensorFlow got {} MB, a small part of this card. Another process may hold the rest.",
-         _created(_CARD, when=_share_of_large_card), needs=("oom", "allocator_full", "no_handle", "no_algorithm"),
+         _created(_share_of_large_card), needs=("oom", "allocator_full", "no_handle", "no_algorithm"),
          unless=("cramped",)),
     Rule("mostly_taken", "gpu_busy", "cause", "Most of the card's memory was taken before TensorFlow started.",
          (Sign("totalMemory:", r"(\d{1,3}\.\d\d)gibfreememory:(\d{1,4}\.\d\d)([mg])ib", when=_mostly_taken),),
@@ -188,7 +191,7 @@ RULES = (
     Rule("oom", "device_oom", "fatal", "The card's memory is full.",
          (Sign("OOM when allocating tensor",
                rf"(?!{_BY_ALLOCATOR}(?:{_HOST_POOL}|cpu|mklcpu))(?!withshape\[\d+\]andtypeuint8)"),
-          Sign("Dst tensor is not initialized"), Sign("CUBLAS_STATUS_ALLOC_FAILED"),
+          Sign("Dst tensor is not initialized"),
           Sign("Out of memory while trying to allocate"), Sign("failed to allocate memory", r"\[(?:op:|\[)"))),
     Rule("allocator_full", "device_oom", "cause", "The card's allocator ran out of memory.",
          (Sign("Allocator (GPU_", rf"\d+_bfc\)ranoutofmemorytryingtoallocate{_SIZE}{_NOT_THE_RETRY}"),),
@@ -199,8 +202,8 @@ RULES = (
          unless=("oom", "allocator_full", "no_algorithm", "scratch", "pinned", "host_full"),
          overruled_by=("progress",)),
     Rule("small_refusal", "device_oom", "cause", "The driver refused even a small allocation on the card.",
-         (Sign("failed to allocate", _SMALL_REFUSAL),), unless=("no_algorithm", "no_handle"),
-         overruled_by=("progress",)),
+         (Sign("failed to allocate", _SMALL_REFUSAL), Sign("CUBLAS_STATUS_ALLOC_FAILED")),
+         unless=("no_algorithm", "no_handle"), overruled_by=("progress",)),
     Rule("no_algorithm", "workspace_oom", "fatal", "No convolution algorithm found room for its scratch space.",
          (Sign("Failed to find conv algorithm"), Sign("Failed to get convolution algorithm"),
           Sign("No algorithm worked"), Sign("Unable to find a suitable algorithm"))),
@@ -208,12 +211,13 @@ RULES = (
          (Sign("OOM when allocating tensor", r"withshape\[\d+\]andtypeuint8"),), overruled_by=("progress",)),
     Rule("no_handle", "workspace_oom", "fatal", "cuDNN could not start, most often because the card has no room left.",
          (Sign("Could not create cudnn handle:", r"cudnn_status_(?:internal_error|alloc_failed)"),)),
-    Rule("pinned", "pinned_host_oom", "cause", "Page-locked host memory ran out. The card's own memory is not at fault.",
+    Rule("pinned", "pinned_host_oom", "cause", "Page-locked host memory ran out. The card's memory is not at fault.",
          (Sign("could not allocate pinned host memory"), Sign("bytes on host:"),
           Sign("OOM when allocating tensor", _BY_ALLOCATOR + _HOST_POOL),
           Sign("_host_bfc) ran out of memory", rf"tryingtoallocate{_SIZE}{_NOT_THE_RETRY}"))),
     Rule("host_full", "host_oom", "fatal", "The host refused to allocate more RAM.",
          (Sign("OOM when allocating tensor", _BY_ALLOCATOR + "(?:cpu|mklcpu)"), Sign("std::bad_alloc"),
+          Sign("Allocator (mklcpu) ran out of memory", rf"tryingtoallocate{_SIZE}{_NOT_THE_RETRY}"),
           Sign("MemoryError", line=r"(?<![A-Za-z])(?:_Array)?MemoryError(?::|\s*$)"))),
     Rule("killed", "host_killed", "fatal",
          "The process was killed from outside, as the kernel does when the host's RAM runs out.",
@@ -230,37 +234,42 @@ RULES = (
           Sign("devices cannot be modified after being initialized"))),
     Rule("lms_idle", "nothing_swapped", "cause", "IBM's Large Model Support was on, and swapped nothing.",
          (Sign("0 tensors will be swapped", r"(?<!\d0tensorswillbeswapped)"), Sign("LMS is not necessary"),
+          Sign("LMS is disabled and will not modify"), Sign("No operations were found in starting scope"),
           Sign("No operations were found with optimizer scope"), Sign("No starting operation was found")),
          overruled_by=("lms_swapped",)),
     Rule("no_ibm_patch", "version_mismatch", "fatal", "The program wants the TensorFlow that IBM patched for LMS.",
-         (Sign("has no attribute", r"(?:set_|get_)?lms_enabled"), Sign("has no \"lms_enabled\" field")),
+         (Sign("has no attribute", r"(?:set_|get_)?lms_enabled"), Sign("has no \"lms_enabled\" field"),
+          Sign("no field \"lms_enabled\""), Sign("AttributeError: lms_enabled")),
          "Remove that line, and call mtflms.enable() in its place."),
     Rule("mesh_tf_import", "version_mismatch", "fatal", "Mesh TF uses a private name that TensorFlow 2.13 dropped.",
-         (Sign("has no attribute 'register_tensor_conversion_function'"),),
+         (Sign("has no attribute 'register_tensor_conversion_function'"),
+          Sign("cannot import name 'register_tensor_conversion_function'")),
          "Start the run with mtflms t5, or call mtflms.compat.install() before importing mesh_tensorflow."),
     Rule("no_estimator", "version_mismatch", "fatal", "Estimator is missing, or belongs to another TensorFlow.",
          (Sign("cannot import name 'estimator"), Sign("has no attribute 'estimator'"),
           Sign("No module named 'tensorflow_estimator"), Sign("No module named 'tensorflow.python.estimator")),
          'pip install "tensorflow==2.15.1" "tensorflow-estimator==2.15.0"'),
     Rule("other_api", "version_mismatch", "fatal", "The program needs another version of TensorFlow or its peers.",
-         (Sign("module 'tensorflow", r"[\w.]{0,60}?hasnoattribute"), Sign("No module named", rf"{_PACKAGES}\."),
+         (Sign("AttributeError: module 'tensorflow", r"[\w.]{0,60}?hasnoattribute"),
+          Sign("Error: No module named", rf"{_PACKAGES}\."),
           Sign("cannot import name", rf"\w{{1,60}}?from{_PACKAGES}[.(]")),
          "Install the versions that it was written for. For 1.x code, try: import tensorflow.compat.v1 as tf",
-         unless=("no_ibm_patch", "mesh_tf_import", "no_estimator")),
+         unless=("no_ibm_patch", "mesh_tf_import", "no_estimator"), overruled_by=("gpu_created", "progress")),
     Rule("binary_clash", "version_mismatch", "fatal", "A package was built against another version of its peer.",
          (Sign("undefined symbol: _ZN", r"k?(?:10tensorflow|4absl|3tsl)"),
           Sign("Descriptors cannot", "(?:not)?becreated"),
           Sign("compiled using NumPy 1.x cannot be run"), Sign("cannot import name 'runtime_version'"),
-          Sign("Loaded runtime CuDNN library", r".{1,60}?butsourcewascompiledwith"))),
+          Sign("Loaded runtime CuDNN library", r".{1,60}?butsourcewascompiledwith")),
+         overruled_by=("gpu_created", "progress")),  # An optional plugin fails with the same words, as a warning.
 
     Rule("own_error", "{}", "fatal", "mtflms stopped the run, and said why.",
-         (Sign("mtflms: [", r"([a-z_]{1,40})\]"),), "Follow the fix that is printed below that line."),
+         (Sign("mtflms: [", r"(?!error\])([a-z_]{1,40})\]"),), "Follow the fix that is printed below that line."),
     Rule("crash", "unexplained_error", "warning", "The run met an error that no rule explains.",
          (Sign("Traceback (most recent call last)"), Sign("Segmentation fault"), Sign("(core dumped)"),
           Sign("Fatal Python error"), Sign("Check failed:"), Sign("root error(s) found"),
           Sign("tensorflow.python.framework.errors_impl.", r"\w{1,40}error:"), Sign("CUDA_ERROR_ILLEGAL_ADDRESS"),
-          Sign("CUDA_ERROR_LAUNCH_FAILED"), Sign("CUBLAS_STATUS_"), Sign("CUDNN_STATUS_"),
-          Sign("MIOpen Error:"), Sign("Windows fatal exception")),
+          Sign("CUDA_ERROR_LAUNCH_FAILED"), Sign("CUDA_ERROR_INVALID_"), Sign("CUBLAS_STATUS_"), Sign("CUDNN_STATUS_"),
+          Sign("MIOpen Error:"), Sign("Windows fatal exception"), Sign("mtflms: [error]")),
          overruled_by=("progress", "interrupted", "gpu_created")),
     Rule("large_allocation", "large_host_allocation", "warning",
          "One tensor took over a tenth of the host's RAM. That matters only if the run is killed later.",

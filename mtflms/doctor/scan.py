@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 from mtflms.doctor.logtext import Window, printable, squeeze
 from mtflms.findings import Severity
@@ -93,21 +93,22 @@ class Scanner:
         self.saw_text |= bool(text)
         # One pass over the words rules out nearly every phrase, where a search for each would take a hundred.
         present = self._grams.intersection(memoryview(text)[: len(text) - len(text) % _GRAM].cast("Q"))
-        for index, (name, sign) in enumerate(self._signs):
-            if (sign.grams and present.isdisjoint(sign.grams)) or sign.key not in text:
+        holds = cache(text.__contains__)  # Several signs share a phrase.
+        for index, (_, sign) in enumerate(self._signs):
+            if (sign.grams and present.isdisjoint(sign.grams)) or not holds(sign.key):
                 continue
-            if self._times_seen[index] < _MAX_DETAILS:
+            if self._times_seen[index] < _TRIES:
                 for match in _accepted(sign, window, _forwards(sign, window)):
-                    self._times_seen[index] += 1
-                    self._record(name, window, match)
+                    self._record(index, window, match)
             if last := next(_accepted(sign, window, _backwards(sign, window)), None):
-                self._record(name, window, last)
+                self._record(index, window, last)
 
-    def _record(self, name: str, window: Window, match: re.Match[bytes]) -> None:
+    def _record(self, index: int, window: Window, match: re.Match[bytes]) -> None:
+        self._times_seen[index] += 1
         place = window.squeezed_before + match.start()
-        seen = self.sightings.setdefault(name, Sighting(place, place))
+        seen = self.sightings.setdefault(self._signs[index][0], Sighting(place, place))
         seen.first, seen.last = min(seen.first, place), max(seen.last, place)
-        if len(seen.quotes) < _MAX_QUOTES:
+        if len(seen.quotes) < _MAX_QUOTES and self._times_seen[index] <= _TRIES:
             quote = printable(window.line(*match.span()))
             if quote not in seen.quotes.values():  # Python's lines come twice.
                 seen.quotes.setdefault(window.line_number(match.start()), quote)

@@ -91,13 +91,17 @@ BY_RULE = {
     ),
     "driver_stuck": ("no_driver", "failed call to cuInit: CUDA_ERROR_UNKNOWN\nkernel version seems to match DSO: 5"),
     "driver_too_old": ("driver_mismatch", "Status: CUDA driver version is insufficient for CUDA runtime version"),
-    "driver_halves_differ": ("driver_mismatch", NO_DEVICE + "kernel version 470.1 does not match DSO version 535.2"),
+    "driver_halves_differ": (
+        "driver_mismatch",
+        NO_DEVICE + "kernel version 470.1 does not match DSO version 535.2",
+        "failed call to cuInit: CUDA_ERROR_NOT_FOUND: named symbol not found",
+    ),
     "hidden": ("gpu_hidden", NO_DEVICE + "kernel version seems to match DSO: 535.54.3"),
     "hidden_outright": ("gpu_hidden", "CUDA_VISIBLE_DEVICES is set to -1 - this hides all GPUs from CUDA"),
     "no_device": ("undetermined", NO_DEVICE, GPU + "Num GPUs Available:  0"),
     "cpu_wheel": ("cpu_only_build", "Built with CUDA: False", ">>> tf.test.is_built_with_cuda()\nFalse"),
     "card_ignored": ("unsupported_gpu", "Ignoring visible gpu device (device: 0, name: GRID K520)"),
-    "card_too_new": ("unsupported_gpu", PTX),
+    "card_too_new": ("unsupported_gpu", PTX, PTX + GPU),
     "no_kernel_image": ("unsupported_gpu", PTX + GPU + "Status: device kernel image is invalid"),
     "cramped": ("gpu_busy", created(213), created(0), created_v1(87), created_v1(87, "Creating")),
     "small_share": (
@@ -146,7 +150,12 @@ BY_RULE = {
         oom("gpu_host_bfc"),
         "Allocator (cuda_host_bfc) ran out of memory trying to allocate 2.0GiB (rounded to 2147483648)",
     ),
-    "host_full": ("host_oom", oom("cpu"), TRACEBACK + "MemoryError"),
+    "host_full": (
+        "host_oom",
+        oom("cpu"),
+        FULL.replace("GPU_0_bfc", "mklcpu") + " (rounded to 9)",
+        TRACEBACK + "MemoryError",
+    ),
     "killed": (
         "host_killed",
         GPU + STEP + "Killed\n$ ",

@@ -59,6 +59,11 @@ def test_no_code_follows_from_itself():
             "no_driver",
             {"missing_cuda_libraries"},
         ),
+        (logs.SKIPPED + "mtflms: [no_gpu] TensorFlow has no usable GPU.", "missing_cuda_libraries", {"no_gpu"}),
+        (logs.created(213) + "Invalid device ordinal value (1)", "gpu_opened_early", {"gpu_busy"}),
+        (logs.not_loaded("libcuda.so.1") + "driver version is insufficient", "no_driver", set()),
+        (GPU + "CUBLAS_STATUS_ALLOC_FAILED\nFailed to get convolution algorithm", "workspace_oom", set()),
+        (logs.oom() + "mtflms: [error] ResourceExhaustedError", "device_oom", set()),
         (logs.created(213) + logs.oom(), "gpu_busy", {"device_oom"}),
         (GPU + logs.PINNED + logs.oom() + "Killed", "pinned_host_oom", {"device_oom", "host_killed"}),
         (logs.IDLE_LMS + GPU + logs.oom(), "nothing_swapped", {"device_oom"}),
@@ -77,7 +82,7 @@ def test_consequences_rank_below_their_cause(log, root, lower):
     [
         (logs.NO_RUNTIME, "missing_cuda_libraries", GPU),
         (logs.SKIPPED, "missing_cuda_libraries", GPU),
-        (logs.PTX, "unsupported_gpu", GPU),
+        (logs.PTX, "unsupported_gpu", GPU + STEP),
         (logs.oom(), "device_oom", GPU + STEP),
     ],
 )
@@ -94,6 +99,8 @@ def test_only_a_later_line_overrules(fault, code, recovery):
         GPU + "[LMS][0] 42\n0 tensors will be swapped out",
         GPU + "inputs: Two Hikers Killed By Bear\ntargets: who was killed\nexit 1370 of the motorway",
         GPU + '"OOMKilled": false',
+        "UserWarning: unable to load a plugin: undefined symbol: _ZN3tsl6StatusC1Ev\n" + GPU,
+        GPU + "AutoGraph could not transform it. Cause: module 'tensorflow_core' has no attribute 'x'",
         GPU + "Hint: to list tensors when OOM happens, add report_tensor_allocations_upon_oom",
         logs.created(512) + STEP,
         logs.created(1024) + STEP,
@@ -112,6 +119,10 @@ def test_an_empty_list_of_devices_is_no_gpu():
 
 def test_the_harmless_allocator_line_is_harmless_wherever_it_is_cut():
     assert {answer_of(diagnose_text(GPU + logs.RETRY[:cut])) for cut in range(len(logs.RETRY))} == {"healthy"}
+
+
+def test_a_device_line_that_is_cut_short_still_counts():
+    assert answer_of(diagnose_text(logs.created_v1(10750)[:30])) == answer_of(diagnose_text(GPU[:30])) == "healthy"
 
 
 def test_harmless_lines_are_called_harmless():
