@@ -1,0 +1,146 @@
+"""A step as plain data: its ops, its tensors and the buffers behind them.
+
+Ops and tensors are named by their index. A card is an index into `Program.cards`, or `HOST`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+HOST = -1
+NONE = -1
+RECEIVE = "Receive"  # The op that stands for TensorFlow's own copy of a tensor onto a card.
+
+
+class Work(NamedTuple):
+    """What an op costs. `amount` is FLOPs for the kinds `matmul`, `batch_matmul` and `conv`, else elements."""
+
+    kind: str = "free"
+    amount: float = 0.0
+    touched_bytes: int = 0
+    transposed_bytes: int = 0
+
+    @property
+    def is_heavy(self) -> bool:
+        return self.kind in ("matmul", "batch_matmul", "conv")
+
+
+class Tensor(NamedTuple):
+    """A tensor that is no view owns a buffer. In a loop's body, what the outer graph owns has no bytes."""
+
+    name: str
+    op: int
+    card: int
+    bytes: int
+    view_of: int = NONE
+    role: Literal["value", "variable", "constant"] = "value"
+    stays_because: str = ""  # Why it may be neither swapped nor recomputed, if so.
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"
+
+
+class Loop(NamedTuple):
+    """A loop's body, for one iteration. The loop takes over its `carried` inputs, and makes its outputs from them."""
+
+    body: Program
+    trips: int
+    carried: tuple[int, ...]
+
+
+class Op(NamedTuple):
+    """An op is `orderable` if control edges can hold it back and wait for it, and `pure` if it may run twice."""
+
+    name: str
+    type: str
+    card: int
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+    work: Work = Work()
+    workspace_bytes: int = 0
+    orderable: bool = True
+    pure: bool = True
+    writes: tuple[int, ...] = ()
+    has_effect: bool = False  # It changes something that outlives the step: a variable, or the place in the input.
+    loop: Loop | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The ops that a step needs, each after its inputs, in the order in which the model made them.
+
+    Attributes:
+        targets: The ops that the step runs.
+        results: The tensors that must still exist when it ends.
+        watched: Ops that may also be run without the rest of the step, like the loss and what summaries read.
+    """
+
+    cards: tuple[str, ...]
+    ops: tuple[Op, ...]
+    tensors: tuple[Tensor, ...]
+    targets: tuple[int, ...]
+    results: tuple[int, ...] = ()
+    watched: tuple[int, ...] = ()
+
+    @cached_property
+    def buffer_of(self) -> list[int]:
+        """For each tensor, the tensor that owns its memory."""
+        owners: list[int] = []
+        for index, tensor in enumerate(self.tensors):
+            owners.append(index if tensor.view_of == NONE else owners[tensor.view_of])
+        return owners
+
+    @cached_property
+    def is_view(self) -> list[bool]:
+        """For each op, whether all that it does is to give a buffer another name or shape."""
+        tensors = self.tensors
+        return [bool(op.outputs) and tensors[op.outputs[0]].view_of != NONE and not op.writes for op in self.ops]
+
+    @cached_property
+    def predecessors(self) -> list[tuple[int, ...]]:
+        tensors = self.tensors
+        return [tuple(dict.fromkeys([tensors[tensor].op for tensor in op.inputs] + list(op.after))) for op in self.ops]
+
+    @cached_property
+    def effects_behind(self) -> list[int]:
+        """For each op, a bit for each op with an effect that running it would run, itself included."""
+        masks: list[int] = []
+        bit = 1
+        for op, predecessors in zip(self.ops, self.predecessors, strict=True):
+            mask = 0
+            for predecessor in predecessors:
+                if masks[predecessor]:
+                    mask = mask | masks[predecessor] if mask else masks[predecessor]
+            if op.has_effect:
+                mask, bit = mask | bit, bit << 1
+            masks.append(mask)
+        return masks
+
+    def runs_on(self, op: Op, card: int) -> bool:
+        """A loop runs on every card that its body uses."""
+        return op.card == card or (op.loop is not None and card in op.loop.body.used_cards)
+
+    @cached_property
+    def used_cards(self) -> frozenset[int]:
+        own = {tensor.card for tensor in self.tensors if tensor.bytes} - {HOST}
+        return frozenset(own.union(*(op.loop.body.used_cards for op in self.ops if op.loop)))
+
+    def buffers_on(self, card: int) -> Iterator[tuple[int, Tensor]]:
+        for index, tensor in enumerate(self.tensors):
+            if tensor.card == card and tensor.view_of == NONE and tensor.bytes:
+                yield index, tensor
+
+    def resident_bytes(self, card: int) -> int:
+        """The variables and constants, which are on the card between steps too."""
+        return sum(tensor.bytes for _, tensor in self.buffers_on(card) if tensor.role != "value")
+
+    def all_ops(self, trips: int = 1) -> Iterator[tuple[Program, Op, int]]:
+        """Every op, those in loops included, with its Program and how often it runs in a step."""
+        for op in self.ops:
+            if op.loop:
+                yield from op.loop.body.all_ops(trips * op.loop.trips)
+            else:
+                yield self, op, trips

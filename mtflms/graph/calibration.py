@@ -1,0 +1,74 @@
+"""The costs of a card: its roofline, measured once and cached, and its link, measured in each run."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.core.costs import Link, Roofline
+from mtflms.files import cache_dir, write_atomically
+from mtflms.graph import probes
+from mtflms.graph.cards import Card
+
+_FORMAT = 1
+_MAX_FILE_BYTES = 1 << 16
+_SAME_LINK = 1.2  # A link within this ratio of the last one counts as unchanged, so that two runs get one plan.
+
+_rooflines: dict[Path, Roofline] = {}
+
+
+def roofline_of(card: Card, target: str, config: Any, room_bytes: int) -> Roofline:
+    path = _path("roofline", card)
+    if path not in _rooflines:
+        stored = _read(path, {"launch", *probes.KINDS})
+        if stored:
+            _rooflines[path] = Roofline(stored.pop("launch"), stored)
+        else:
+            _rooflines[path], representative = probes.measure_roofline(target, config, card.name, room_bytes)
+            if representative:
+                _write(path, {"launch": _rooflines[path].launch_seconds, **_rooflines[path].unit_seconds})
+    return _rooflines[path]
+
+
+def link_of(cards: Sequence[Card], target: str, config: Any, room_bytes: int) -> Link:
+    link = probes.measure_link(target, config, [card.name for card in cards], room_bytes)
+    speeds = {"to_host": link.to_host_bytes_per_second, "to_card": link.to_card_bytes_per_second}
+    path = _path(f"link-{len(cards)}", cards[0])
+    last = _read(path, set(speeds))
+    if last and all(1 / _SAME_LINK < speeds[way] / last[way] < _SAME_LINK for way in speeds):
+        return Link(last["to_host"], last["to_card"], "measured")
+    _write(path, speeds)
+    return link
+
+
+def _path(what: str, card: Card) -> Path:
+    """Cards of one model share a file. A software card is as fast as the cores that it has."""
+    model = re.sub(r"(device|pci bus id): [^,]*(, )?", "", card.description) or card.name
+    key = f"{model}|{tf.__version__}|{os.cpu_count() if card.is_emulated else 0}|{_FORMAT}"
+    return cache_dir() / f"{what}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+
+
+def _read(path: Path, names: set[str]) -> dict[str, float] | None:
+    """Returns None for a file that is missing or damaged in any way, which is then measured again."""
+    try:
+        with path.open("rb") as file:
+            values = json.loads(file.read(_MAX_FILE_BYTES))
+    except (OSError, ValueError, RecursionError):
+        return None
+    if not isinstance(values, dict) or values.keys() != names:
+        return None
+    return values if all(type(value) is float and 0 < value < math.inf for value in values.values()) else None
+
+
+def _write(path: Path, values: dict[str, float]) -> None:
+    with contextlib.suppress(OSError):  # Without a cache, each run measures.
+        write_atomically(path, json.dumps(values, indent=1))

@@ -1,0 +1,77 @@
+"""Opens the cards, only ever with the options of the session that will use them, and reads their allocators."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.client import device_lib
+
+
+class Card(NamedTuple):
+    name: str
+    limit_bytes: int
+    description: str = ""
+
+    @property
+    def label(self) -> str:
+        """The name as people write it, such as 'GPU:0'."""
+        return self.name.removeprefix("/job:localhost/replica:0/task:0").removeprefix("/device:")
+
+    @property
+    def is_emulated(self) -> bool:
+        return "softgpu" in self.description
+
+
+def visible_count(config: Any = None) -> int:
+    """How many local cards a session with `config` would get. It opens none of them."""
+    count = len(tf.config.list_physical_devices("GPU"))
+    if config is None:
+        return count
+    if listed := config.gpu_options.visible_device_list:
+        count = min(count, len(listed.split(",")))
+    return min(count, config.device_count.get("GPU", count))
+
+
+def unopened_cards(limit_bytes: int) -> list[Card]:
+    """The local cards, for when the session's options are not known. Their size is taken on trust."""
+    return [Card(f"/job:localhost/replica:0/task:0/device:GPU:{n}", limit_bytes) for n in range(visible_count())]
+
+
+def open_cards(target: str, config: Any) -> list[Card]:
+    if target:
+        with tf.Session(target, tf.Graph(), config) as session:
+            found = [device for device in session.list_devices() if device.device_type == "GPU"]
+        return sorted(Card(device.name, device.memory_limit_bytes) for device in found)
+    return [
+        Card(f"/job:localhost/replica:0/task:0{device.name}", device.memory_limit, device.physical_device_desc)
+        for device in device_lib.list_local_devices(config)
+        if device.device_type == "GPU"
+    ]
+
+
+class PeakMeter:
+    """Reads the local allocators' peaks.
+
+    Only an eager context can. The global one would open every card with its own options, so this makes a private one.
+    """
+
+    def __init__(self, config: Any) -> None:
+        options = pywrap_tfe.TFE_NewContextOptions()
+        try:
+            pywrap_tfe.TFE_ContextOptionsSetConfig(options, config.SerializeToString())
+            self._context = pywrap_tfe.TFE_NewContext(options)
+        finally:
+            pywrap_tfe.TFE_DeleteContextOptions(options)
+        weakref.finalize(self, pywrap_tfe.TFE_DeleteContext, self._context).atexit = False
+
+    def reset(self, card: Card) -> None:
+        pywrap_tfe.TFE_ResetMemoryStats(self._context, card.label)
+
+    def in_use_bytes(self, card: Card) -> int:
+        return pywrap_tfe.TFE_GetMemoryInfo(self._context, card.label)["current"]
+
+    def peak_bytes(self, card: Card) -> int:
+        return pywrap_tfe.TFE_GetMemoryInfo(self._context, card.label)["peak"]

@@ -1,0 +1,220 @@
+"""Reads a whole step: its plain ops, its loops in both of TensorFlow's forms, and its calls of functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
+
+from mtflms.core.estimates import worst_order_bytes
+from mtflms.core.program import HOST, NONE, Loop, Op, Work
+from mtflms.graph import walk
+from mtflms.graph.op_facts import MERGES, SWITCHES, VARIABLES
+from mtflms.graph.reader import Builder, Context, Reading, Site
+from mtflms.graph.shapes import infer_shapes
+from mtflms.graph.step import Step
+
+_WHILES = ("While", "StatelessWhile")
+_CALLED = {
+    "PartitionedCall": ("f",),
+    "StatefulPartitionedCall": ("f",),
+    "If": ("then_branch", "else_branch"),
+    "StatelessIf": ("then_branch", "else_branch"),
+}
+_GROWING = ("StackPush", "TensorArrayWrite", "TensorListPushBack", "TensorListSetItem")
+_CARRIED = "the loop carries it from one iteration to the next"
+
+
+def read_step(step: Step, context: Context) -> Reading:
+    """Variables that the step does not use are read too, since they take up room all the same."""
+    ops = step.graph.get_operations()
+    context.placer.place(ops, {})
+    used = set(step.ops)
+    idle = [op for op in ops if op.type in VARIABLES and op not in used and not op.control_inputs]
+    watched = step.watched()
+    builder = Builder(step.graph, context, _awaited(step.ops).union(step.targets, watched))
+    _add_members(builder, walk.split_into_frames(idle + step.ops))
+    return builder.finish([*step.targets, *idle], step.results, watched)
+
+
+def _awaited(ops: Sequence[Any]) -> set[Any]:
+    return {before for op in ops for before in op.control_inputs}
+
+
+def _add_members(builder: Builder, frame: walk.Frame) -> None:
+    for member in frame.members:
+        if isinstance(member, walk.Frame):
+            _add_frame(builder, member)
+        elif member.type in _WHILES:
+            _add_while(builder, member)
+        elif member.type in _CALLED:
+            _add_call(builder, member)
+        else:
+            builder.add(member)
+            if member.type.startswith(_GROWING) and builder.ops[-1].card != HOST:
+                builder.context.unbounded.append(member)
+
+
+def _add_argument(body: Builder, tensor: Any, outer: Builder, source: int, carried: bool) -> None:
+    """Shows the outer graph's tensor `source` inside a body. Only a carried one is the body's to count."""
+    own, owner = outer.tensors[source], outer.tensors[outer.owner(source)]
+    fields: dict[str, Any] = {"stays_because": _CARRIED} if carried else {"bytes": 0, "role": owner.role}
+    operand = body.operand(tensor, own.card) if carried else outer.operands[source]
+    made = body.add_tensor(tensor, operand, own.card, **fields)
+    body.add_op(Op(tensor.op.name, "Argument", own.card, (), (made,), orderable=False, pure=False), Site(), tensor.op)
+
+
+def _add_frame(builder: Builder, frame: walk.Frame) -> None:
+    body = Builder(builder.graph, builder.context, builder.kept)
+    carried = [position for position, enter in enumerate(frame.enters) if not enter.get_attr("is_constant")]
+    inputs = []
+    for position, enter in enumerate(frame.enters):
+        source = builder.read_input(enter, 0, enter.inputs[0])
+        card = builder.card_of(enter, [source])
+        inputs.append(source if enter.outputs[0].dtype.base_dtype == tf.int32 else builder.on_card(source, card))
+        _add_argument(body, enter.outputs[0], builder, inputs[-1], position in carried)
+    ops = [member for member in frame.members if not isinstance(member, walk.Frame)]
+    inside = set(ops)
+    # The condition also runs once more, when the body is dead, so no edge may lead from the body to it.
+    body.unordered = walk.needed_by(
+        [op for op in ops if op.type == "LoopCond"],
+        lambda op: [
+            before for before in walk.inputs_of(op) if before in inside and before.type not in walk.NEXT_ITERATIONS
+        ],
+    )
+    nexts = [op for op in ops if op.type in walk.NEXT_ITERATIONS]
+    body.unordered.update(nexts, [op for op in ops if op.type in SWITCHES])
+    _add_members(body, frame)
+    reading = body.finish(nexts, [op.outputs[0] for op in nexts])
+    cards = [body.tensors[body.index(op.inputs[0])].card for op in frame.exits]
+    starts = [frame.enters[position] for position in carried]
+    conditions = {tensor.op for op in body.unordered if op.type in MERGES for tensor in op.inputs}
+    entries = tuple(enter for enter in starts if enter in conditions) or tuple(starts)
+    site = Site(None, tuple((enter, 0) for enter in frame.enters), entries, tuple(frame.exits), reading)
+    loop = Loop(reading.program, _trips(body.unordered), tuple(carried))
+    outputs = [(op.outputs[0], card, NONE) for op, card in zip(frame.exits, cards, strict=True)]
+    _add_loop(builder, frame.name, frame.enters, inputs, outputs, loop, site)
+
+
+def _add_while(builder: Builder, op: Any) -> None:
+    inputs = [builder.read_input(op, position, tensor) for position, tensor in enumerate(op.inputs)]
+    function = _function(op, "body", "_body_graph", op.inputs)
+    carried = [
+        at for at, result in enumerate(function.outputs) if _behind_identities(result) is not function.inputs[at]
+    ]
+    reading = _read_function(builder, op, function, inputs, carried)
+    outputs = [
+        (tensor, builder.tensors[source].card, NONE if position in carried else source)
+        for position, (tensor, source) in enumerate(zip(op.outputs, inputs, strict=True))
+    ]
+    condition = _function(op, "cond", "_cond_graph", op.inputs)
+    trips = _trips(
+        condition.get_operations(), {own.op: given for own, given in zip(condition.inputs, op.inputs, strict=True)}
+    )
+    _add_loop(
+        builder, op.name, [op], inputs, outputs, Loop(reading.program, trips, tuple(carried)), Site(op, body=reading)
+    )
+
+
+def _add_call(builder: Builder, op: Any) -> None:
+    """A function's ops run in any order, so it counts as one op that needs the most that they could."""
+    inputs = [builder.read_input(op, position, tensor) for position, tensor in enumerate(op.inputs)]
+    first = int(op.type.endswith("If"))
+    readings = [
+        _read_function(builder, op, _function(op, name, "", op.inputs[first:]), inputs[first:], ())
+        for name in _CALLED[op.type]
+    ]
+    card = builder.card_of(op, inputs)
+    largest = max(readings, key=lambda reading: worst_order_bytes(reading.program, max(card, 0)))
+    for tensor, result in zip(op.outputs, largest.program.results, strict=True):
+        builder.context.shapes.setdefault(tensor.ref(), largest.program.tensors[result].shape)
+    cards = [largest.program.tensors[result].card for result in largest.program.results]
+    outputs = [(tensor, own, NONE) for tensor, own in zip(op.outputs, cards, strict=True)]
+    _add_loop(builder, op.name, [op], inputs, outputs, Loop(largest.program, 1, ()), Site(op), first)
+
+
+def _function(op: Any, attr: str, cached_as: str, arguments: Sequence[Any]) -> Any:
+    return getattr(op, cached_as, None) or get_func_graph(op, [t.shape for t in arguments], op.get_attr(attr).name)
+
+
+def _behind_identities(tensor: Any) -> Any:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def _read_function(
+    builder: Builder, call: Any, function: Any, inputs: Sequence[int], carried: Sequence[int]
+) -> Reading:
+    context = builder.context
+    arguments = list(zip(function.inputs, inputs, strict=True))
+    context.placer.place(function.get_operations(), {t.op: builder.tensors[source].card for t, source in arguments})
+    targets = [*(tensor.op for tensor in function.outputs), *function.control_outputs]
+    ops = walk.as_made(walk.needed_by([*targets, *(tensor.op for tensor in function.inputs)]))
+    known = {
+        t.ref(): builder.tensors[s].shape for t, s in arguments if builder.tensors[s].bytes and t.dtype != tf.resource
+    }
+    context.shapes.update(infer_shapes(function, ops, known))
+    body = Builder(function, context, _awaited(ops).union(targets), context.placer.card.get(call, builder.default_card))
+    for position, (tensor, source) in enumerate(arguments):
+        _add_argument(body, tensor, builder, source, position in carried)
+    _add_members(body, walk.split_into_frames([op for op in ops if op not in body.op_index]))
+    return body.finish(targets, function.outputs)
+
+
+def _trips(condition: Any, outer: dict[Any, Any] | None = None) -> int:
+    """The limit in a condition like `counter < limit`, or 1. It scales predicted times and never the bound."""
+    limits = []
+    for op in condition:
+        if op.type == "Less":
+            limit = (outer or {}).get(op.inputs[1].op, op.inputs[1])
+            while limit.op.type in (*walk.ENTERS, "Identity"):
+                limit = limit.op.inputs[0]
+            value = tf.get_static_value(limit)
+            if value is not None and value.size == 1 and value.dtype.kind == "i" and value.item() > 0:
+                limits.append(value.item())
+    return min(limits, default=1)
+
+
+def _add_loop(
+    builder: Builder,
+    name: str,
+    starts: Sequence[Any],
+    inputs: Sequence[int],
+    outputs: Sequence[tuple[Any, int, int]],
+    loop: Loop,
+    site: Site,
+    first_argument: int = 0,
+) -> None:
+    """Adds a loop or a call as one op. Each output is (tensor, card, the input that it merely passes on or NONE)."""
+    body = loop.body
+    after = tuple({builder.op_index[before]: 0 for op in starts for before in op.control_inputs})
+    depth = builder.depth_behind(inputs, after)
+    arguments = [op.outputs[0] for op in body.ops if op.type == "Argument"]
+    written = {variable for op in body.ops for variable in op.writes}
+    writes = tuple(
+        builder.owner(t) for t, own in zip(inputs[first_argument:], arguments, strict=True) if own in written
+    )
+    card = min(body.used_cards, default=HOST)
+    made = tuple(
+        builder.add_tensor(tensor, builder.operand(tensor, own), own)
+        if shown == NONE
+        else builder.add_alias(tensor, shown)
+        for tensor, own, shown in outputs
+    )
+    op = Op(
+        name, "Loop", card, tuple(inputs), tuple(t for t in made if builder.tensors[t].op == len(builder.ops)), after
+    )
+    op = op._replace(orderable=not depth, pure=False, writes=writes, has_effect=any(own.has_effect for own in body.ops))
+    if site.body is None or depth:
+        flops = sum(own.work.amount * trips for _, own, trips in body.all_ops(loop.trips) if own.work.is_heavy)
+        touched = sum(own.work.touched_bytes * trips for _, own, trips in body.all_ops(loop.trips))
+        work = Work("matmul" if flops else "elementwise", flops, touched)
+        op = op._replace(type="Call", work=work, workspace_bytes=worst_order_bytes(body, card))
+    else:
+        op = op._replace(loop=loop)
+    if depth:
+        builder.branch_depth[len(builder.ops)] = depth
+    builder.add_op(op, site, *(site.exits or starts))

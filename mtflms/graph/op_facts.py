@@ -1,0 +1,205 @@
+"""What each type of op does to memory and to the clock: which outputs are views, its work and its temporaries."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.core.program import Work
+
+Shape = tuple[int, ...]
+
+
+class Operand(NamedTuple):
+    shape: Shape
+    bytes: int
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+VARIABLES = _names("Variable VariableV2 VarHandleOp")
+SWITCHES = _names("Switch RefSwitch")
+MERGES = _names("Merge RefMerge")
+_ALIASES = SWITCHES | _names(
+    "Identity RefIdentity Reshape ExpandDims Squeeze StopGradient PreventGradient Bitcast EnsureShape CheckNumerics "
+    "Print ReadVariableOp NextIteration RefNextIteration PlaceholderWithDefault DestroyTemporaryVariable"
+)
+_REDUCTIONS = _names("Sum Mean Max Min Prod All Any")
+_ALIASES_IF_SAME_SIZE = _REDUCTIONS | _names("Tile BroadcastTo Pad PadV2 Slice")
+_SHAPE_ONLY = _names("Shape ShapeN Size Rank NoOp Const Placeholder") | VARIABLES
+_KINDS = {
+    op_type: kind
+    for kind, op_types in {
+        "exp": "Exp Log Log1p Expm1 Tanh Sigmoid Erf Pow Softplus Elu Selu Sin Cos",
+        "softmax": "Softmax LogSoftmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
+        "random": "RandomUniform RandomStandardNormal TruncatedNormal StatelessRandomUniform StatelessRandomUniformV2",
+        "compare": "Cast Greater GreaterEqual Less LessEqual Equal NotEqual Select SelectV2",
+        "one_hot": "OneHot",
+        "broadcast": "BroadcastTo Tile",
+    }.items()
+    for op_type in op_types.split()
+}
+# For each convolution, where its filter and the activation with the filter's output channels are: an input, or None
+# for the op's own output.
+_CONVOLUTIONS = {
+    f"{name}{suffix}": where
+    for name, version in (("Conv2D", ""), ("Conv3D", "V2"), ("DepthwiseConv2dNative", ""))
+    for suffix, where in (("", (1, None)), (f"BackpropInput{version}", (1, 2)), (f"BackpropFilter{version}", (None, 2)))
+}
+
+
+def _constant(tensor: Any) -> list[int] | None:
+    value = tf.get_static_value(tensor)
+    return None if value is None else value.reshape(-1).tolist()
+
+
+def viewed_input(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> int | None:
+    """The input whose memory the op's outputs share, if there is one."""
+    kind = node.op
+    if kind in _ALIASES:
+        return 0
+    if not inputs or not outputs or not outputs[0].bytes:
+        return None
+    if kind == "Cast":
+        return 0 if node.attr["SrcT"].type == node.attr["DstT"].type else None
+    if kind == "Transpose":
+        if len([n for n in inputs[0].shape if n != 1]) <= 1:
+            return 0
+        moved = [axis for axis in _constant(op.inputs[1]) or (1, 0) if inputs[0].shape[axis] != 1]
+        return 0 if moved == sorted(moved) else None
+    if kind in _ALIASES_IF_SAME_SIZE or (kind in ("AddN", "Pack") and len(inputs) == 1):
+        return 0 if inputs[0].bytes == outputs[0].bytes else None
+    if kind in ("Split", "Unpack"):  # Pieces of the first axis are cut without a copy, if they are aligned.
+        source, axis = (1, _constant(op.inputs[0])) if kind == "Split" else (0, [node.attr["axis"].i])
+        whole = inputs[source]
+        return source if axis == [0] and whole.shape and whole.bytes // whole.shape[0] % 64 == 0 else None
+    return None
+
+
+def work_of(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> tuple[Work, int]:
+    """Returns the op's work, and the bytes that its kernel needs besides its inputs and outputs."""
+    if node.op in _SHAPE_ONLY:
+        return Work(), 0
+    touched = sum([operand.bytes for operand in (*inputs, *outputs)])
+    if (special := _SPECIAL.get(node.op)) and outputs[0].bytes and inputs[0].bytes:
+        kind, amount, transposed, workspace = special(op, node, inputs, outputs)
+        return Work(kind, amount, touched, transposed), workspace
+    sizes = [operand.elements for operand in inputs]
+    elements = max([operand.elements for operand in outputs] or sizes, default=0)
+    kind = _KINDS.get(node.op, "elementwise")
+    if len(inputs) == 2 and kind in ("elementwise", "compare") and any(1 < size < elements for size in sizes):
+        kind = "broadcast"
+    return Work(kind, max([elements, *sizes]) if kind == "softmax" else elements, touched), 0
+
+
+_Facts = tuple[str, float, int, int]  # Kind, amount, transposed bytes, workspace bytes.
+
+
+def _matmul(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    flag = "transpose_a" if node.op in ("MatMul", "SparseMatMul") else "adj_x"
+    depth = inputs[0].shape[-2 if node.attr[flag].b else -1]
+    return "matmul" if math.prod(outputs[0].shape[:-2]) == 1 else "batch_matmul", 2 * outputs[0].elements * depth, 0, 0
+
+
+def _einsum(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    """The kernel transposes each operand to [batch, free, contracted] if need be, and its result to the order asked."""
+    left, result = node.attr["equation"].s.decode().split("->")
+    terms = left.split(",")
+    if "..." in left:
+        spare = "0123456789"
+        width = max(
+            len(operand.shape) - len(term) + 3 for term, operand in zip(terms, inputs, strict=True) if "." in term
+        )
+        terms = [
+            term.replace("...", spare[width - (len(operand.shape) - len(term) + 3) : width])
+            for term, operand in zip(terms, inputs, strict=True)
+        ]
+        result = result.replace("...", spare[:width])
+    size = {
+        label: n
+        for term, operand in zip(terms, inputs, strict=True)
+        for label, n in zip(term, operand.shape, strict=False)
+    }
+    batch = [label for label in size if label in result and all(label in term for term in terms)]
+    contracted = [label for label in size if label not in result and all(label in term for term in terms)]
+
+    def needs_transpose(term: str, *orders: list[str]) -> bool:
+        own = [label for label in term if size[label] != 1]
+        return all(own != [label for label in order if size[label] != 1] for order in orders)
+
+    frees = [[label for label in size if label in term and label in result and label not in batch] for term in terms]
+    copies = [
+        operand.bytes
+        for term, operand, free in zip(terms, inputs, frees, strict=True)
+        if needs_transpose(term, batch + free + contracted, batch + contracted + free)
+    ]
+    if needs_transpose(result, batch + [label for free in frees for label in free]):
+        copies.append(outputs[0].bytes)
+    kind = "batch_matmul" if math.prod(size[label] for label in batch) > 1 else "matmul"
+    return kind if len(terms) == 2 else "reduce", len(terms) * math.prod(size.values()), sum(copies), sum(copies)
+
+
+def _reduction(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    """The kernel merges neighbouring axes. With more than three runs left, it transposes its whole input first."""
+    shape = inputs[0].shape
+    runs = 1
+    if len([n for n in shape if n != 1]) > 3:
+        axes = {axis % len(shape) for axis in _constant(op.inputs[1]) or range(0, len(shape), 2)}
+        runs = len(list(itertools.groupby(axis in axes for axis, n in enumerate(shape) if n != 1)))
+    copy = inputs[0].bytes if runs > 3 else 0
+    return "reduce", inputs[0].elements, copy, copy
+
+
+def _transpose(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    return "transpose", outputs[0].bytes, 0, 0
+
+
+def _convolution(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    """cuDNN works on channels-first copies of the operands, and its faster algorithms want as much again."""
+    weights, result = (outputs[0] if where is None else inputs[where] for where in _CONVOLUTIONS[node.op])
+    taps = math.prod(weights.shape[:-2] if node.op.startswith("Depthwise") else weights.shape[:-1])
+    operands = [operand.bytes for operand in (*inputs, *outputs)]
+    return "conv", 2 * result.elements * taps, 0, sum(operands) + max(operands)
+
+
+def _solver(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    """Factorizations are cubic in the side of a matrix, and work on a copy of it."""
+    return "batch_matmul", inputs[0].elements * min(inputs[0].shape[-2:]), 0, inputs[0].bytes
+
+
+def _with_a_copy(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    """These kernels keep a scratch tensor, or change the layout, at the size of their largest operand."""
+    largest = max((*inputs, *outputs), key=lambda operand: operand.bytes)
+    return "softmax", largest.elements, 0, largest.bytes
+
+
+_SPECIAL: dict[str, Callable[[Any, Any, Sequence[Operand], Sequence[Operand]], _Facts]] = {
+    "Einsum": _einsum,
+    "Transpose": _transpose,
+    **dict.fromkeys(_names("MatMul SparseMatMul BatchMatMul BatchMatMulV2 BatchMatMulV3"), _matmul),
+    **dict.fromkeys(_REDUCTIONS | _names("ArgMax ArgMin"), _reduction),
+    **dict.fromkeys(_CONVOLUTIONS, _convolution),
+    **dict.fromkeys(
+        _names(
+            "Cholesky Eig Lu MatrixInverse MatrixLogarithm MatrixSolve MatrixSolveLs "
+            "MatrixSquareRoot Qr SelfAdjointEigV2 Svd"
+        ),
+        _solver,
+    ),
+    **dict.fromkeys(
+        _names(
+            "FusedBatchNormV3 FusedBatchNormGradV3 FusedBatchNorm FusedBatchNormGrad MaxPoolGrad MaxPool3DGrad TopKV2"
+        ),
+        _with_a_copy,
+    ),
+}

@@ -1,0 +1,130 @@
+"""Times a few kernels and copies on a card, within a small share of its memory."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.core.costs import Link, Roofline
+from mtflms.graph import session_options, surgery
+
+_REPEATS = 4
+_RUNS = 3
+_LONG_ENOUGH_SECONDS = 1e-3  # For one kernel or copy, so that its launch is a small part of it.
+_WIDTH = 512
+
+
+@contextlib.contextmanager
+def _bench(target: str, config: Any) -> Iterator[Callable[[Any], float]]:
+    """Yields a function that times an op of a scratch graph, in which nothing is optimized away."""
+    config = session_options.copy_of(config)
+    config.allow_soft_placement, config.log_device_placement, config.isolate_session_state = True, False, True
+    config.graph_options.Clear()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
+    config.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.OFF
+    with tf.Graph().as_default() as graph, tf.Session(target, graph, config) as session:
+
+        def seconds(op: Any) -> float:
+            times = []
+            for _ in range(_RUNS + 1):
+                start = time.perf_counter()
+                session.run(op)
+                times.append(time.perf_counter() - start)
+            return min(times[1:])
+
+        yield seconds
+
+
+def _in_a_row(make: Callable[[], Any], count: int) -> Any:
+    last: list[Any] = []
+    for _ in range(count):
+        with tf.control_dependencies(last):
+            last = [make()]
+    return tf.group(last)
+
+
+def _kernels(rows: int) -> dict[str, tuple[Callable[[Any], Any], float]]:
+    """For each kind of work, a kernel on a float32 [rows, 512] tensor, and its amount of work."""
+    elements, blocks = rows * _WIDTH, max(rows // 256, 1)
+
+    def as_blocks(x: Any) -> Any:
+        return tf.reshape(x, [blocks, rows // blocks, 8, _WIDTH // 8])
+
+    def batch_matmul(x: Any) -> Any:
+        part = tf.reshape(x[: rows // 4], [-1, min(rows, 256), 64])
+        return tf.matmul(part, part, transpose_b=True)
+
+    def conv(x: Any) -> Any:
+        return tf.nn.conv2d(tf.reshape(x, [-1, 32, 32, 32]), tf.reshape(x[:18], [3, 3, 32, 32]), 1, "SAME")
+
+    return {
+        "stream": (lambda x: tf.add(x, x), 3 * 4 * elements),
+        "matmul": (lambda x: tf.matmul(x, x[: min(rows, _WIDTH)], transpose_b=True), 2 * elements * min(rows, _WIDTH)),
+        "batch_matmul": (batch_matmul, 2 * elements // 4 * min(rows, 256)),
+        "conv": (conv, 2 * elements * 9 * 32),
+        "transpose": (lambda x: tf.transpose(as_blocks(x), [0, 2, 1, 3]), 4 * elements),
+        "broadcast": (lambda x: as_blocks(x) * tf.reshape(x[:blocks], [blocks, 1, 8, -1]), elements),
+        "reduce": (lambda x: tf.reduce_sum(tf.reshape(x, [-1, 64, _WIDTH]), 1), elements),
+        "exp": (tf.exp, elements),
+        "softmax": (tf.nn.softmax, elements),
+        "compare": (lambda x: tf.greater(x, 0.5), elements),
+        "random": (lambda x: tf.random.uniform(x.shape), elements),
+        "one_hot": (lambda x: tf.one_hot(tf.zeros([rows], tf.int64), _WIDTH), elements),
+    }
+
+
+KINDS = tuple(_kernels(_WIDTH))
+
+
+def measure_roofline(target: str, config: Any, card: str, room_bytes: int) -> tuple[Roofline, bool]:
+    """Also says whether there was room for probes large enough to speak for any model on this card."""
+    with _bench(target, config) as seconds, tf.device(card):
+        tiny = tf.ones([2])
+        launch = max(seconds(_in_a_row(lambda: tiny * tiny, 201)) - seconds(tf.group(tiny)), 2e-5) / 200
+
+        def time_of(kernel: Callable[[Any], Any], x: Any, base: float) -> float:
+            return max(seconds(_in_a_row(lambda: kernel(x), _REPEATS)) - base, launch) / _REPEATS
+
+        rows = 64
+        while True:
+            x = tf.fill([rows, _WIDTH], 0.25)
+            base = seconds(x.op)
+            large_enough = time_of(tf.exp, x, base) > max(_LONG_ENOUGH_SECONDS / 4, 20 * launch) and rows >= 2048
+            if large_enough or 4 * (2 * rows * _WIDTH * 4) > room_bytes:
+                break
+            rows *= 2
+        units = {kind: time_of(kernel, x, base) / amount for kind, (kernel, amount) in _kernels(rows).items()}
+    return Roofline(launch, units), large_enough
+
+
+def measure_link(target: str, config: Any, cards: Sequence[str], room_bytes: int) -> Link:
+    """All cards copy at once, so that cards on one link each get their share."""
+
+    def copy(op_type: str, tensor: Any) -> Any:
+        node = surgery.node_of(op_type, "probe", tensor.device, T=tensor.dtype)
+        return surgery.new_op(tensor.graph, node, [tensor]).outputs[0]
+
+    with _bench(target, config) as seconds:
+        size_bytes = min(256 << 10, room_bytes // 8 // 4 * 4)
+        while True:
+            sources = []
+            for card in cards:
+                with tf.device(card):
+                    sources.append(tf.raw_ops.Empty(shape=[size_bytes // 4], dtype=tf.float32))
+            sent = [copy("_CopyFromGpuToHost", source) for source in sources]
+            base = seconds(tf.group(sources))
+            out = seconds(tf.group(sent))
+            growth = min(8 * _LONG_ENOUGH_SECONDS / max(out - base, 1e-6), 16, room_bytes / 3 / size_bytes)
+            if growth < 2:
+                break
+            size_bytes *= 1 << int(math.log2(growth))
+        back = seconds(tf.group([copy("_CopyFromHostToGpu", tensor) for tensor in sent]))
+    # A difference of two timings can be lost in their noise, and no link is many times faster one way.
+    out_seconds = max(out - base, out / 8)
+    return Link(size_bytes / out_seconds, size_bytes / max(back - out, out_seconds / 2), "measured")

@@ -1,0 +1,104 @@
+"""Applies checked Edits to the graph that was read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from mtflms.core.edits import Edits, NewOp
+from mtflms.core.program import HOST
+from mtflms.graph import surgery
+from mtflms.graph.reader import Reading
+
+_COPIES = {"to_host": "_CopyFromGpuToHost", "to_card": "_CopyFromHostToGpu"}
+
+
+@dataclass
+class Applied:
+    """What the rewrite added, for the check of what really ran.
+
+    Attributes:
+        added: The copies and the repeats.
+        edges: The control edges, as (first, then).
+        chains: The names of the ops that the edges put in a row, for each card and loop.
+    """
+
+    added: list[Any] = field(default_factory=list)
+    edges: set[tuple[Any, Any]] = field(default_factory=set)
+    chains: list[list[str]] = field(default_factory=list)
+
+
+def apply_edits(reading: Reading, edits: Edits, applied: Applied | None = None) -> Applied:
+    applied = applied or Applied()
+    with surgery.editing(reading.graph):
+        _Rewriter(reading, applied).apply(edits)
+    return applied
+
+
+class _Rewriter:
+    def __init__(self, reading: Reading, applied: Applied) -> None:
+        self.reading, self.applied = reading, applied
+        self.program = reading.program
+        self.tensors = list(reading.tensors)
+        self.ops = [site.op for site in reading.sites]
+
+    def apply(self, edits: Edits) -> None:
+        reading, sites = self.reading, self.reading.sites
+        for op, card in reading.pins.items():
+            surgery.set_device(op, self.program.cards[card])
+        for (op, position), tensor in reading.merged.items():
+            surgery.set_input(op, position, tensor)
+        for new in edits.new_ops:
+            self._add(new)
+        for (index, position), tensor in edits.inputs.items():
+            op, at = sites[index].slots[position] if sites[index].slots else (sites[index].op, position)
+            surgery.set_input(op, at, self.tensors[tensor])
+        for first, then in edits.edges:
+            for before in self._exits(first):
+                for after in (sites[then].entries if then < len(sites) else ()) or (self.ops[then],):
+                    if before not in after.control_inputs:
+                        surgery.add_edge(before, after)
+                        self.applied.edges.add((before, after))
+        self.applied.chains += [[self.ops[op].name for op in chain if self.ops[op]] for chain in edits.chains.values()]
+        for index, inside in edits.bodies.items():
+            site = sites[index]
+            assert site.body is not None
+            apply_edits(site.body, inside, self.applied)
+            # Iterations that overlap would each hold a microbatch's activations.
+            for op in [enter for enter, _ in site.slots] or [site.op]:
+                surgery.run_one_iteration_at_a_time(op)
+            if site.op is not None:
+                surgery.replace_body(site.op, site.body.graph)
+
+    def _exits(self, first: int) -> tuple[Any, ...]:
+        sites = self.reading.sites
+        return (sites[first].exits if first < len(sites) else ()) or (self.ops[first],)
+
+    def _add(self, new: NewOp) -> None:
+        inputs = [self.tensors[tensor] for tensor in new.inputs]
+        device = self.program.cards[new.card] if new.card != HOST else surgery.host_of(inputs[0].device)
+        like, after = (inputs[0].op if inputs else None), []
+        if new.kind == "repeat":
+            like = self.ops[new.of]
+            node = surgery.copy_of(like, f"again/{like.name}", device)
+            after = [op for op in like.control_inputs if (op, like) not in self.applied.edges]
+        elif new.kind == "barrier":
+            node = surgery.node_of("NoOp", "barrier", device)
+        else:
+            node = surgery.node_of(
+                _COPIES[new.kind], f"{new.kind}/{self._origin(inputs[0])}", device, T=inputs[0].dtype
+            )
+        counts = new.kind in _COPIES or (new.kind == "repeat" and not self.program.is_view[new.of])
+        if new.kind in _COPIES:
+            node.attr[surgery.PROTECTION].b = True
+        op = surgery.new_op(self.reading.graph, node, inputs, after, like)
+        for tensor, twin in zip(op.outputs, like.outputs if new.kind == "repeat" else inputs, strict=False):
+            tensor.set_shape(twin.shape)
+        self.ops.append(op)
+        self.tensors += op.outputs
+        if counts:
+            self.applied.added.append(op)
+
+    @staticmethod
+    def _origin(tensor: Any) -> str:
+        return tensor.op.name.removeprefix(f"{surgery.SCOPE}/to_host/").removeprefix(f"{surgery.SCOPE}/")

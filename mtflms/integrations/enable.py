@@ -1,0 +1,36 @@
+"""Switches mtflms on for a whole process."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from tensorflow_estimator.python.estimator.estimator import Estimator
+
+from mtflms import compat
+from mtflms.config import PlacementConfig, SwapConfig
+from mtflms.integrations import mesh
+from mtflms.integrations.estimator import wrap_in_place
+from mtflms.integrations.job import checked
+
+_configs: dict[str, Any] = {}
+
+
+def enable(swap: SwapConfig | None = None, placement: PlacementConfig | None = None) -> None:
+    """Installs the shims, and wraps every Estimator made from now on. A later call replaces the configs."""
+    _configs.update(swap=checked(swap, SwapConfig, "swap"), placement=checked(placement, PlacementConfig, "placement"))
+    compat.install()
+    mesh.install(placement)
+    _patch_estimator()
+
+
+@functools.cache
+def _patch_estimator() -> None:
+    stock = Estimator.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        wrap_in_place(self, **_configs, overrules=False)
+
+    Estimator.__init__ = init

@@ -1,0 +1,88 @@
+"""The hooks, for Estimator and MonitoredSession. Each hands its settings to the Job of its graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.config import PlacementConfig, SwapConfig
+from mtflms.graph.step import Step, find_update
+from mtflms.integrations.callers import calling_estimator
+from mtflms.integrations.job import Job, checked
+from mtflms.integrations.model_facts import ModelFacts
+from mtflms.report.scalars import scalars
+
+
+def step_of(graph: Any, spec: Any) -> Step:
+    """What Estimator fetches for a spec. With none, or with metrics that are still to be made, structure decides."""
+    if spec is not None and spec.mode == "infer":
+        return Step.of(spec.predictions, graph)
+    if spec is not None and spec.mode == "train":
+        return Step.of([spec.train_op, spec.loss], graph)
+    return Step.of(find_update(graph), graph).with_losses()
+
+
+class JobHook(tf.train.SessionRunHook):
+    """Joins the graph's Job, and writes its figures for TensorBoard after the first step."""
+
+    def __init__(self, report_dir: Any = None) -> None:
+        self._report_dir = None if report_dir is None else str(report_dir)
+
+    def begin(self) -> None:
+        graph, caller = tf.get_default_graph(), calling_estimator()
+        job = self._job = Job.of(graph)
+        if job.find_step is None:
+            job.find_step = lambda: step_of(graph, caller.spec)
+            evaluates = ModelFacts("eval" if caller.method == "evaluate" else "train")
+            job.model = ModelFacts.of(caller.spec, caller.features) if caller.spec else evaluates
+        job.report_dir = self._report_dir or job.report_dir or caller.report_dir
+        writes = caller.estimator is not None and job.model.mode == "train" and caller.estimator.config.is_chief
+        self._summary_dir = caller.estimator.model_dir if writes and not job.has_summary_writer else None
+        job.has_summary_writer |= writes
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        if self._summary_dir and self._job.is_verified:
+            values = [tf.Summary.Value(tag=tag, simple_value=value) for tag, value in scalars(self._job.report).items()]
+            writer = tf.summary.FileWriterCache.get(self._summary_dir)
+            writer.add_summary(tf.Summary(value=values), run_context.session.run(tf.train.get_global_step()))
+            writer.flush()
+            self._summary_dir = None
+
+
+class SwapHook(JobHook):
+    """Keeps the step within the budget, and checks where it runs.
+
+    Args:
+        swap: The settings. Left out, they are built from the Gin bindings.
+        train_op: The step, or a list of what is fetched in it. Left out, it is found by structure.
+        report_dir: Where the report goes. Left out, it is `<model_dir>/mtflms` under an Estimator, and else nowhere.
+    """
+
+    def __init__(self, swap: SwapConfig | None = None, train_op: Any = None, report_dir: Any = None) -> None:
+        super().__init__(report_dir)
+        self._swap, self._train_op = checked(swap, SwapConfig, "swap"), train_op
+
+    def begin(self) -> None:
+        super().begin()
+        job, graph = self._job, tf.get_default_graph()
+        job.swaps, job.swap = True, self._swap or job.swap
+        if self._train_op is not None:
+            job.find_step = lambda: Step.of(self._train_op, graph).with_losses()
+
+
+class PlacementHook(JobHook):
+    """Checks where the step will run and where it did run, with or without a SwapHook.
+
+    Args:
+        placement: The settings. Left out, they are built from the Gin bindings.
+        report_dir: As for SwapHook.
+    """
+
+    def __init__(self, placement: PlacementConfig | None = None, report_dir: Any = None) -> None:
+        super().__init__(report_dir)
+        self._placement = checked(placement, PlacementConfig, "placement")
+
+    def begin(self) -> None:
+        super().begin()
+        self._job.placement = self._placement or self._job.placement

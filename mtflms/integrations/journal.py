@@ -1,0 +1,69 @@
+"""What this process has found so far. It carries findings from a launcher's checks into the run's report."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import platform
+import sys
+
+import gin
+
+from mtflms.errors import MtflmsError, PlacementError
+from mtflms.findings import Finding
+from mtflms.report import store, terminal
+from mtflms.report.model import Report
+from mtflms.version import __version__
+
+_DISTRIBUTIONS = ("tensorflow", "tensorflow-estimator", "mesh-tensorflow", "t5", "gin-config")
+
+_early_findings: list[Finding] = []
+_latest: Report | None = None
+
+
+def note(finding: Finding) -> None:
+    """Prints a finding made before the model was built, once, and adds it to every later report."""
+    if finding not in _early_findings:
+        _early_findings.append(finding)
+        terminal.print_findings([finding])
+
+
+def new_report() -> Report:
+    """Starts a report with the versions, the command, the Gin config and the findings so far."""
+    versions = {"mtflms": __version__, "python": platform.python_version()}
+    for name in _DISTRIBUTIONS:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    command = tuple(getattr(sys, "orig_argv", sys.argv))
+    return Report(findings=tuple(_early_findings), versions=versions, command=command, gin_config=gin.config_str())
+
+
+def publish(report: Report, folder: str | None) -> None:
+    """Makes `report` the latest one, and writes its views into `folder`, if there is one."""
+    global _latest
+    _latest = report
+    if folder:
+        store.write(report, folder)
+
+
+def latest() -> Report | None:
+    """The last report that was published in this process."""
+    return _latest
+
+
+def with_error(report: Report, error: MtflmsError) -> Report:
+    """Returns `report` with the error's finding, and the verdict that goes with it."""
+    if error.finding in report.findings:
+        return report
+    placement = report.placement
+    if isinstance(error, PlacementError):
+        placement = dataclasses.replace(placement, verdict="no_gpu" if error.finding.code == "no_gpu" else "fallback")
+    return dataclasses.replace(report, placement=placement, findings=(error.finding, *report.findings))
+
+
+def publish_failure(error: MtflmsError, folder: str | None) -> None:
+    """Leaves a report of a run that ends with `error`, unless one has been written already."""
+    if _latest is None or error.finding not in _latest.findings:
+        publish(with_error(new_report(), error), folder)

@@ -1,0 +1,92 @@
+"""Fits one step that has been read into its cards' budgets, and describes the result."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mtflms.config import SwapConfig
+from mtflms.core import fit
+from mtflms.core.costs import ASSUMED_ROOFLINE
+from mtflms.core.planner import NoRoomError
+from mtflms.core.search import Room
+from mtflms.errors import ConfigError
+from mtflms.findings import Finding
+from mtflms.graph import gather, session_options
+from mtflms.graph.cards import Card
+from mtflms.graph.placer import Placer
+from mtflms.graph.reader import Context, Reading
+from mtflms.graph.rewriter import Applied, apply_edits
+from mtflms.graph.step import Step
+from mtflms.graph.transfers import move_transfers_to_host
+from mtflms.integrations import no_room
+from mtflms.integrations.model_facts import ModelFacts
+from mtflms.report import describe
+from mtflms.report.model import Device
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`host_state` names the variables that the plan put on the host."""
+
+    action: Literal["rewritten", "ordered", "left_alone", "disabled", "not_planned"]
+    reading: Reading
+    placer: Placer
+    cards: list[Card]
+    devices: tuple[Device, ...]
+    findings: Sequence[Finding] = ()
+    applied: Applied = field(default_factory=Applied)
+    host_state: frozenset[str] = frozenset()
+    host_budget_bytes: int | None = None
+
+
+def swap_step(
+    step: Step,
+    reading: Reading,
+    context: Context,
+    cards: list[Card],
+    swap: SwapConfig | None,
+    model: ModelFacts,
+    session: tuple[str, Any] | None,
+) -> Outcome:
+    """With no `swap`, or one that is not enabled, the graph is only described."""
+    program, dimensions = reading.program, model.dimensions()
+    used = sorted(program.used_cards) or list(range(len(cards)))[:1]
+    budgets = {
+        n: swap._budget_bytes(cards[n].label, cards[n].limit_bytes) if swap else cards[n].limit_bytes for n in used
+    }
+    blank = {n: Device(cards[n].label, cards[n].description, cards[n].is_emulated, budgets[n]) for n in used}
+
+    def as_it_is(action: Any, findings: Sequence[Finding] = ()) -> Outcome:
+        devices = [describe.describe_stock(blank[n], program, n, ASSUMED_ROOFLINE, dimensions) for n in used]
+        if action == "left_alone":
+            devices = [dataclasses.replace(d, predicted_peak_bytes=d.unswapped_peak_bytes) for d in devices]
+        return Outcome(action, reading, context.placer, cards, tuple(devices), findings)
+
+    if swap is None or not swap.enabled or not cards:
+        return as_it_is("disabled" if swap and cards else "not_planned")
+    findings = gather.doubts(step, context, swap, model.features, model.mode == "train")
+    if not reading.has_pins and fit.fits_in_any_order(program, budgets):
+        return as_it_is("left_alone", findings)
+    if refused := session_options.forced_by_environment():
+        raise ConfigError(refused.message, refused.fix, code=refused.code)
+
+    costs = gather.costs_of([cards[n] for n in used], swap, session, min(budgets.values()))
+    rooms = {n: Room(budgets[n], own, swap.recompute) for n, own in zip(used, costs, strict=True)}
+    try:
+        fitted = fit.fit(program, rooms)
+    except NoRoomError as error:
+        raise no_room.refusal(error, cards[error.card], budgets[error.card], swap, model) from None
+    crowded = any(2 * program.resident_bytes(n) > fitted.plan.cards[n].room.card_bytes for n in used)
+    move_transfers_to_host(step.graph, set(step.ops), context.placer, one_at_a_time=crowded)
+    applied = apply_edits(reading, fitted.edits)
+    devices = []
+    for n in used:
+        device = dataclasses.replace(blank[n], margin_bytes=budgets[n] - fitted.plan.cards[n].room.card_bytes)
+        device = describe.describe_stock(device, program, n, rooms[n].costs.roofline, dimensions)
+        devices.append(describe.describe_plan(device, fitted.plan, n))
+    return Outcome(
+        "rewritten" if applied.added else "ordered", reading, context.placer, cards, tuple(devices), findings, applied
+    )

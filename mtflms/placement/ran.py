@@ -1,0 +1,114 @@
+"""Checks the partition graphs of a real step, which are what Grappler left and the executors ran, against the plan."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from mtflms.core.program import HOST, Program
+from mtflms.findings import Finding, gin_flag
+from mtflms.graph import walk
+from mtflms.graph.cards import Card
+from mtflms.graph.op_facts import VARIABLES
+from mtflms.graph.placer import card_named
+from mtflms.graph.rewriter import Applied
+from mtflms.report.model import Device
+from mtflms.units import format_size, size_to_paste
+
+_INLINED = re.compile(r"^.*/(?:body|cond)/_\d+/")  # The prefix that a function's ops get when it is inlined.
+_COPIES = ("_CopyFromGpuToHost", "_CopyFromHostToGpu")
+# Grappler folds constants, and regroups a run of sums or products so that the small operands meet first.
+_REGROUPED = ("Const", "Mul", "Add", "AddV2", "AddN")
+_KEEP_OPTIONS = "Make the session with tf.compat.v1.Session after the rewrite, and add no Grappler passes of your own."
+
+
+class Ran:
+    """The nodes that ran, by the names that they have in the Python graph."""
+
+    def __init__(self, partition_graphs: Sequence[Any], cards: Sequence[Card]) -> None:
+        self._cards = tuple(card.name for card in cards)
+        self._graphs = partition_graphs
+        self.nodes = {_INLINED.sub("", node.name): node for graph in partition_graphs for node in graph.node}
+
+    def card_of(self, name: str) -> int | None:
+        node = self.nodes.get(name)
+        return None if node is None or not node.device else card_named(node.device, self._cards)
+
+    def misplaced(self, program: Program, cards: Sequence[Card]) -> list[Finding]:
+        """Finds a variable that is not on the card where the plan counted it."""
+        for name, card in ((op.name, op.card) for op in program.ops if op.type in VARIABLES and op.card != HOST):
+            if (real := self.card_of(name)) not in (None, card):
+                where = "the CPU" if real == HOST else cards[real or 0].label
+                message = f"{name} is on {where}, and the plan counted it on {cards[card].label}."
+                return [
+                    Finding("slice_misplaced", "cause", message, "Give the variable and its ops one explicit device.")
+                ]
+        return []
+
+    def differences(self, applied: Applied, fetched: Collection[Any]) -> list[Finding]:
+        """`fetched` holds the top-level ops that the run asked for; a subset of the step needs only its own copies."""
+        graphs = {op.graph for op in fetched}
+        planned = [op for op in applied.added if op in fetched or op.graph not in graphs]
+        lost = [op.name for op in planned if op.type in _COPIES and op.name not in self.nodes]
+        ours = {op.name for op in applied.added}
+        foreign = [n for n, node in self.nodes.items() if node.op in _COPIES and n not in ours and "mtflms/" not in n]
+        clusters = [name for name, node in self.nodes.items() if node.op in ("_XlaRun", "_XlaCompile")]
+        problems = (
+            (lost, "planned copies did not run"),
+            (foreign, "copies were added by Grappler's own swapping"),
+            (clusters, "XLA ops took the place of planned ones"),
+            (self._merged_repeats(planned), "recomputed tensors were merged with their originals"),
+            (self._out_of_order(applied), "ops no longer wait for their turn"),
+        )
+        return [
+            Finding(
+                "plan_altered",
+                "cause",
+                f"{len(names)} {what}, such as {names[0]}, so the budget is not assured.",
+                _KEEP_OPTIONS,
+            )
+            for names, what in problems
+            if names
+        ]
+
+    def _merged_repeats(self, planned: Sequence[Any]) -> list[str]:
+        """A repeat may vanish into a simpler op, which is fine. It is lost if its reader reads the original again."""
+        merged = []
+        for op in planned:
+            if op.type not in _COPIES and op.name not in self.nodes:
+                original = re.sub(r"^mtflms/again/", "", op.name)
+                readers = [self.nodes.get(reader.name) for tensor in op.outputs for reader in tensor.consumers()]
+                if any(node is not None and original in node.input for node in readers):
+                    merged.append(op.name)
+        return merged
+
+    def _out_of_order(self, applied: Applied) -> list[str]:
+        """Links of a chain that survived, and do not wait for the last one before them that did."""
+        nodes = [node for graph in self._graphs for node in graph.node if node.op not in walk.NEXT_ITERATIONS]
+        sends = {node.attr["tensor_name"].s: node.name for node in nodes if node.op in ("_Send", "_HostSend")}
+        inputs = {node.name: [name.lstrip("^").partition(":")[0] for name in node.input] for node in nodes}
+        for node in nodes:
+            if node.op in ("_Recv", "_HostRecv") and node.attr["tensor_name"].s in sends:
+                inputs[node.name].append(sends[node.attr["tensor_name"].s])
+        order = walk.inputs_first(inputs, lambda name: inputs.get(name, []))
+        late = []
+        for chain in applied.chains:
+            alive = [self.nodes[name] for name in chain if name in self.nodes]
+            rank = {node.name: n for n, node in enumerate(node for node in alive if node.op not in _REGROUPED)}
+            reached: dict[str, int] = {}
+            for name in order:
+                latest = max([reached.get(before, -1) for before in inputs.get(name, ())], default=-1)
+                if latest < rank.get(name, 0) - 1:
+                    late.append(name)
+                reached[name] = max(latest, rank.get(name, -1))
+        return late
+
+
+def peak_findings(device: Device) -> list[Finding]:
+    measured_bytes, budget_bytes = device.measured_peak_bytes, device.budget_bytes
+    if measured_bytes is None or budget_bytes is None or measured_bytes <= budget_bytes:
+        return []
+    message = f"{device.name} peaked at {format_size(measured_bytes)}, above its budget of {format_size(budget_bytes)}."
+    lower = size_to_paste(max(2 * budget_bytes - measured_bytes, budget_bytes // 2))
+    return [Finding("peak_over_budget", "warning", message, gin_flag("SwapConfig.budget", lower))]

@@ -1,0 +1,212 @@
+"""Fills in a Report's Device from a Program and its Plan."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from mtflms.core.bound import Bound, lower_bound
+from mtflms.core.costs import Roofline
+from mtflms.core.estimates import stock_profile
+from mtflms.core.planner import Plan
+from mtflms.core.program import HOST, NONE, RECEIVE, Program
+from mtflms.core.recompute import activation_peak
+from mtflms.core.simulate import host_peak_bytes
+from mtflms.report.model import Device, Span, TensorRow, Timing
+from mtflms.report.scopes import layer_of
+
+_CURVE_POINTS = 2000
+_SHOWN_TRIPS = 32
+_ROW_SHARE = 1 / 4096  # A tensor gets a row if it is at least this share of the unswapped peak.
+
+
+def describe_stock(
+    device: Device, program: Program, card: int, roofline: Roofline, dimensions: Mapping[str, str]
+) -> Device:
+    """The step as it is. Every tensor is kept."""
+    profile = stock_profile(program, card, roofline)
+    rows = tuple(
+        TensorRow(
+            tensor.name,
+            layer_of(tensor.name),
+            "variable" if tensor.role == "variable" else "activation" if buffer in at_peak else "temporary",
+            tensor.dtype,
+            tensor.shape,
+            dimensions.get(tensor.name, ""),
+            tensor.bytes,
+            "kept",
+            tensor.stays_because or "nothing needs its room",
+            at_unswapped_peak=(alive := buffer in at_peak or tensor.role != "value"),
+            at_planned_peak=alive,
+        )
+        for own, at_peak in _programs(program, card, roofline, profile.at_peak)
+        for buffer, tensor in own.buffers_on(card)
+        if tensor.bytes >= _ROW_SHARE * profile.peak_bytes
+    )
+    return dataclasses.replace(
+        device,
+        resident_bytes=program.resident_bytes(card),
+        unswapped_peak_bytes=profile.peak_bytes,
+        unswapped_curve=_curve(profile.clock[:-1], profile.usage, profile.clock[-1]),
+        tensors=rows,
+    )
+
+
+def _programs(
+    program: Program, card: int, roofline: Roofline, at_peak: frozenset[int]
+) -> Iterator[tuple[Program, frozenset[int]]]:
+    yield program, at_peak
+    for op in program.ops:
+        if op.loop:
+            peaks_inside = not at_peak.isdisjoint(op.outputs)
+            inner = stock_profile(op.loop.body, card, roofline).at_peak if peaks_inside else frozenset()
+            yield from _programs(op.loop.body, card, roofline, inner)
+
+
+def describe_plan(device: Device, plan: Plan, card: int) -> Device:
+    """Adds the plan to a Device that `describe_stock` has filled in."""
+    own = plan.cards[card]
+    totals: Counter[str] = Counter()
+    changes: dict[str, dict[str, Any]] = {}
+    _collect(plan, card, 1, True, totals, changes)
+    times, usage = _usage_over_time(plan, card)
+    bound, link = _bound(plan, card), own.room.costs.link
+    return dataclasses.replace(
+        device,
+        predicted_peak_bytes=own.peak_bytes,
+        to_host_bytes=totals["to_host"],
+        to_device_bytes=totals["to_device"],
+        recomputed_bytes=totals["recomputed"],
+        host_peak_bytes=totals["host"],
+        timing=Timing(
+            own.stock.seconds,
+            own.simulation.seconds,
+            own.stock.seconds + bound.extra_seconds,
+            bound.by,
+            link.to_host_bytes_per_second,
+            link.to_card_bytes_per_second,
+            link.source,
+        ),
+        planned_curve=_curve(times, usage, own.simulation.seconds),
+        tensors=tuple(
+            dataclasses.replace(row, **changes[row.name]) if row.name in changes else row for row in device.tensors
+        ),
+        spans=tuple(_spans(plan, card, 0.0)),
+    )
+
+
+def _bound(plan: Plan, card: int) -> Bound:
+    own = plan.cards[card]
+    bounds = [] if plan.loops else [lower_bound(own.stock, own.room)]
+    for index, inner in plan.loops.items():
+        extra, by = _bound(inner, card)
+        bounds.append(Bound(extra * plan.trips(index), by))
+    return max(bounds, key=lambda bound: bound.extra_seconds)
+
+
+def _collect(
+    plan: Plan, card: int, trips: int, holds_peak: bool, totals: Counter[str], changes: dict[str, Any]
+) -> None:
+    own, program = plan.cards[card], plan.program
+    schedule, size = own.schedule, own.schedule.timeline.size
+    steps = schedule.timeline.steps
+    repeated = {buffer: step.seconds for step in steps if step.again for buffer in step.makes}
+    loaded = Counter(load.buffer for load in schedule.loads)
+    totals["to_host"] += trips * sum(size[send.buffer] for send in schedule.sends)
+    totals["to_device"] += trips * sum(size[load.buffer] for load in schedule.loads)
+    totals["recomputed"] += trips * sum(size[buffer] for buffer in repeated)
+    totals["host"] += host_peak_bytes(schedule)
+
+    peak, split = int(schedule.usage.argmax()), activation_peak(own.stock)
+    made = {buffer: at for at, step in enumerate(own.stock.steps) for buffer in step.makes + step.arrives}
+    last_read = {buffer: at for at, step in enumerate(own.stock.steps) for buffer in step.reads + step.holds}
+    on_card = _on_card_at(plan, card, peak) if holds_peak else set()
+    trains = any(step.writes for step in steps) or trips > 1
+    for buffer in (buffer for buffer in size if buffer >= 0):
+        tensor = program.tensors[buffer]
+        first, last = made.get(buffer, 0), last_read.get(buffer, 0)
+        kind = "activation" if first <= split < last else "gradient" if first > split and trains else "temporary"
+        action: Literal["kept", "swapped", "recomputed", "streamed"] = "kept"
+        reason = tensor.stays_because or ("there is room for it" if last - first > 1 else "it is used at once")
+        if buffer not in schedule.timeline.movable and not tensor.stays_because:
+            reason = "too small to be worth a copy"
+        if buffer in schedule.timeline.on_host:
+            action, reason = "streamed", f"it lives on the host, and is loaded {_times(loaded[buffer])} a step"
+            source = program.tensors[program.buffer_of[program.ops[tensor.op].inputs[0]]]
+            kind = "variable" if source.role == "variable" and source.card == HOST else kind
+        elif buffer in repeated:
+            action, reason = (
+                "recomputed",
+                f"making it again (predicted {repeated[buffer] * 1e3:.2g} ms) is the cheapest way to free its room",
+            )
+        elif loaded[buffer]:
+            action, reason = "swapped", f"it is idle when its room is needed; loaded back {_times(loaded[buffer])}"
+        if program.ops[tensor.op].type != RECEIVE or action != "kept":
+            changes[tensor.name] = {
+                "kind": kind,
+                "action": action,
+                "reason": reason,
+                "at_planned_peak": buffer in on_card,
+            }
+    for index, inner in plan.loops.items():
+        _collect(inner, card, trips * plan.trips(index), holds_peak and steps[peak].op == index, totals, changes)
+
+
+def _times(count: int) -> str:
+    return {1: "once", 2: "twice"}.get(count, f"{count} times")
+
+
+def _on_card_at(plan: Plan, card: int, position: int) -> set[int]:
+    """The buffers whose next use, from `position` on, is not preceded by a load or a repeat that is still to come."""
+    schedule = plan.cards[card].schedule
+    steps = schedule.timeline.steps
+    later = {(load.buffer, load.use) for load in schedule.loads if load.start > position}
+    alive: dict[int, bool] = dict.fromkeys(steps[position].makes, True)
+    for at, step in enumerate(steps[position:], start=position):
+        for buffer in step.makes + (step.arrives if at > position else ()):
+            alive.setdefault(buffer, False)
+        for buffer in step.reads + step.holds:
+            alive.setdefault(buffer, (buffer, at) not in later)
+    return {buffer for buffer, is_alive in alive.items() if is_alive}
+
+
+def _usage_over_time(plan: Plan, card: int) -> tuple[np.ndarray, np.ndarray]:
+    own = plan.cards[card]
+    times = [np.array([interval.start_seconds for interval in own.simulation.steps])]
+    usage = [own.schedule.usage]
+    for at, step in enumerate(own.schedule.timeline.steps):
+        if step.op in plan.loops:
+            inner_times, inner_usage = _usage_over_time(plan.loops[step.op], card)
+            shown = min(plan.trips(step.op), _SHOWN_TRIPS)
+            stretch = step.seconds / shown / (plan.loops[step.op].cards[card].simulation.seconds or 1)
+            times += [times[0][at] + step.seconds * trip / shown + stretch * inner_times for trip in range(shown)]
+            usage += [inner_usage + usage[0][at] - inner_usage.max()] * shown
+    order = np.argsort(np.concatenate(times), kind="stable")
+    return np.concatenate(times)[order], np.concatenate(usage)[order]
+
+
+def _curve(times: np.ndarray, usage: np.ndarray, seconds: float) -> tuple[tuple[float, int], ...]:
+    """Keeps the highest point of each short stretch of the step."""
+    shares = times / (seconds or 1)
+    _, starts = np.unique((shares * _CURVE_POINTS).astype(int), return_index=True)
+    points = zip(shares[starts].round(5).tolist(), np.maximum.reduceat(usage, starts).tolist(), strict=True)
+    return (*points, (1.0, int(usage[-1])))
+
+
+def _spans(plan: Plan, card: int, offset: float) -> Iterator[Span]:
+    """A loop shows its first iteration."""
+    own, program = plan.cards[card], plan.program
+    for step, (start, end) in zip(own.schedule.timeline.steps, own.simulation.steps, strict=True):
+        if step.op in plan.loops:
+            yield from _spans(plan.loops[step.op], card, offset + start)
+            start += plan.loops[step.op].cards[card].simulation.seconds
+        if step.op != NONE and end > start:
+            yield Span(program.ops[step.op].name, "compute", offset + start, end - start, step.again)
+    for send, (start, end) in zip(own.schedule.sends, own.simulation.sends, strict=True):
+        yield Span(program.tensors[send.buffer].name, "to_host", offset + start, end - start)
+    for load, (start, end) in zip(own.schedule.loads, own.simulation.loads, strict=True):
+        yield Span(program.tensors[load.buffer].name, "to_device", offset + start, end - start)
