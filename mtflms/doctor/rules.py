@@ -74,7 +74,9 @@ RULES = (
           Sign("device_type: \"GPU\" memory_limit"),
           Sign("Num GPUs Available:", r"[1-9](?!\d{3}-)"),
           Sign("Physical GPUs,", r"[1-9]\d?logicalgpu"),
-          Sign("Found GPU at: /device:GPU:"), Sign("-> device:", r"\d+,name:")),
+          Sign("Found GPU at: /device:GPU:"), Sign("-> device:", r"\d+,name:"),
+          Sign("mtflms: ok.")),
+    _fact("software_cards", Sign("--softgpu")),
     _fact("gpu_at_work", Sign("Allocator (GPU_", r"\d"), Sign("Loaded cuDNN version")),
     _fact("progress", Sign("/step -"), Sign("global_step/sec:"), Sign("loss =", r"[\d.]+,step=")),
     _fact("interrupted", Sign("KeyboardInterrupt")),
@@ -102,7 +104,7 @@ RULES = (
     Rule("runtime_absent", "missing_cuda_libraries", "cause",
          "The CUDA runtime library was not found. The line says 'drivers', but means the runtime.",
          (Sign("Could not find cuda drivers on your machine"),),
-         install_cuda, overruled_by=_GPU_USED, overruled_to="harmless", weak=True),
+         install_cuda, unless=("software_cards",), overruled_by=_GPU_USED, overruled_to="harmless", weak=True),
 
     Rule("no_kernel_driver", "no_driver", "cause", "No NVIDIA kernel driver is running, or this container has no card.",
          (Sign("kernel driver does not appear to be running"), Sign("/dev/nvidia0 does not exist"),
@@ -262,8 +264,11 @@ RULES = (
           Sign("Loaded runtime CuDNN library", r".{1,60}?butsourcewascompiledwith")),
          overruled_by=("gpu_created", "progress")),  # An optional plugin fails with the same words, as a warning.
 
-    Rule("own_error", "{}", "fatal", "mtflms stopped the run, and said why.",
-         (Sign("mtflms: [", r"(?!error\])([a-z_]{1,40})\]"),), "Follow the fix that is printed below that line."),
+    Rule("own_error", "{}", "fatal", "mtflms said why the run ended.",
+         (Sign("mtflms: [", r"(?!error\])([a-z_]{1,40})\]"),
+          Sign("mtflms: the run died.", r"rootcause\[([a-z_]{1,40})\]"),
+          Sign("no usable GPU, because of", r"([a-z_]{1,40})\.")),
+         "Follow the fix that is printed below that line."),
     Rule("crash", "unexplained_error", "warning", "The run met an error that no rule explains.",
          (Sign("Traceback (most recent call last)"), Sign("Segmentation fault"), Sign("(core dumped)"),
           Sign("Fatal Python error"), Sign("Check failed:"), Sign("root error(s) found"),

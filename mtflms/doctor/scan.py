@@ -13,6 +13,7 @@ from mtflms.findings import Severity
 _MAX_QUOTES, _MAX_DETAILS = 3, 10
 _TRIES = 24  # For each phrase, from each end of a window: a line that repeats a million times costs no more.
 _GRAM = 8
+_LAUNCH = squeeze(b"mtflms: a new run:")  # The launchers append to one log, and start each run with this.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Sighting:
 
 
 class Scanner:
-    """Collects a Sighting for each rule, by name, from the windows that it is fed in order."""
+    """Collects a Sighting for each rule, by name, from the last run in the windows that it is fed in order."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._signs = [(rule.name, sign) for rule in rules for sign in rule.signs]
@@ -91,6 +92,8 @@ class Scanner:
     def feed(self, window: Window) -> None:
         text = window.squeezed
         self.saw_text |= bool(text)
+        if (launch := text.rfind(_LAUNCH, window.start, window.stop + len(_LAUNCH) - 1)) >= 0:
+            self.sightings, self._times_seen, window.start = {}, [0] * len(self._signs), launch
         # One pass over the words rules out nearly every phrase, where a search for each would take a hundred.
         present = self._grams.intersection(memoryview(text)[: len(text) - len(text) % _GRAM].cast("Q"))
         holds = cache(text.__contains__)  # Several signs share a phrase.

@@ -23,10 +23,10 @@ def watch(
             train()
 
     Leaving the block in any way, an exception or Ctrl-C included, ends the watcher in silence. If the process dies
-    inside it (SIGKILL, SIGSEGV, abort), the watcher prints a diagnosis, adds it to the `mode` report in `report_dir`,
-    and exits. It reads what is written to `log_path` from now on, so open that file first. It prints to the descriptor
-    `stderr`, by default this process's own: enter the block before redirecting that to a pipe which this process reads.
-    If the watcher cannot start, the run goes on without it.
+    inside it (SIGKILL, SIGSEGV, abort), the watcher prints a diagnosis, adds it to the log and to the `mode` report in
+    `report_dir`, and exits. It reads what is written to `log_path` from now on, so open that file first. It prints to
+    the descriptor `stderr`, by default this process's own: enter the block before redirecting that to a pipe which this
+    process reads. If the watcher cannot start, the run goes on without it.
     """
     log = Path(log_path).absolute() if log_path is not None else None
     kills = host.oom_kills()

@@ -26,6 +26,7 @@ from mtflms.findings import Finding
 from mtflms.units import format_size
 
 _SAMPLE_SECONDS = 0.5
+_DRAIN_SECONDS = 0.1  # The run's last words may still be in a pipe, on their way to the log.
 _SAMPLES_KEPT = 6
 _NEARLY_FULL = 0.9
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # Linux 6.15 and later.
@@ -58,9 +59,14 @@ def main(run: Run) -> None:
     death = _wait_for_death(run)
     if death is None or death.status == 0:
         return
+    time.sleep(_DRAIN_SECONDS)
     findings = explain_death(death, diagnose_end_of_run(run.log_path, run.log_start_bytes).findings)
+    text = f"\nmtflms: the run died.{render_findings(findings)}\n".encode()
     with contextlib.suppress(OSError):  # Whoever read the run's output may have gone with it.
-        os.write(2, f"\nmtflms: the run died.{render_findings(findings)}\n".encode())
+        os.write(2, text)
+    if run.log_path:
+        with contextlib.suppress(OSError), Path(run.log_path).open("ab") as log:
+            log.write(text)
     _add_to_report(run, findings)
 
 

@@ -113,6 +113,13 @@ def test_lookalikes_are_healthy(log):
     assert answer_of(diagnose_text(log)) == "healthy"
 
 
+def test_only_the_last_run_in_a_launchers_log_counts():
+    launch = "mtflms: a new run: mtflms t5\n"
+    assert answer_of(diagnose_text(launch + logs.STALE + launch + GPU)) == "healthy"
+    (cause,) = diagnose_text(launch + logs.oom(shape="1,1") + launch + logs.oom()).root_causes
+    assert [quote[:7] for quote in cause.evidence] == ["line 4:"]
+
+
 def test_an_empty_list_of_devices_is_no_gpu():
     assert answer_of(diagnose_text("Adding visible gpu devices: 2021-03-04 05:06:07.1: I next")) == "undetermined"
 

@@ -8,7 +8,7 @@ import pytest
 
 from mtflms.doctor import watcher
 from mtflms.doctor.host import Memory, OomKills
-from mtflms.doctor.logs import diagnose_text
+from mtflms.doctor.logs import diagnose_file, diagnose_text
 from mtflms.findings import Finding
 from mtflms.report import store
 from mtflms.report.model import Report
@@ -66,6 +66,7 @@ def test_a_killed_run_is_explained_in_its_report(tmp_path):
     assert status == -signal.SIGKILL
     assert "[killed] Something sent the run SIGKILL" in stderr
     assert codes(tmp_path) == ["killed", "earlier"]
+    assert logs.answer_of(diagnose_file(tmp_path / "run.log")) == "killed"
     assert store.read(tmp_path / "mtflms/report.json").planning_seconds == 2.0
 
 
