@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -43,7 +44,10 @@ def main(argv: Sequence[str], cards: SoftwareCards) -> int:
     diagnosis = machine.examine(flags.timeout, _prelude(cards)) if flags.log is None else _read(flags.log)
     text = diagnosis.to_json() if flags.json else view.render(diagnosis)
     encoding = sys.stdout.encoding or "ascii"
-    print(text.encode(encoding, "replace").decode(encoding))
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    except BrokenPipeError:  # `| head` has seen enough. Python would flush again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 1 if diagnosis.verdict == "problem" else 0
 
 

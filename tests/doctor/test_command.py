@@ -1,13 +1,14 @@
 import gzip
 import io
 import json
+import subprocess
 import sys
 
 import pytest
 
 from mtflms.cli.main import main
 from tests.doctor import examples as logs
-from tests.processes import run
+from tests.processes import environment, mtflms_command, run
 
 
 @pytest.mark.parametrize(
@@ -51,3 +52,12 @@ def test_it_answers_with_no_tensorflow_installed(tmp_path, args, code):
     program = "import sys; sys.modules['tensorflow'] = None; from mtflms.cli.main import main; sys.exit(main())"
     done = run([sys.executable, "-c", program, "doctor", "--json", *args], cwd=tmp_path).expect(1)
     assert json.loads(done.stdout)["findings"][0]["code"] == code
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback():
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(mtflms_command("doctor", "-"), env=environment(), **pipes) as doctor:
+        doctor.stdout.close()
+        doctor.stdin.write(logs.SKIPPED.encode())
+        doctor.stdin.close()
+        assert (doctor.stderr.read(), doctor.wait()) == (b"", 1)
