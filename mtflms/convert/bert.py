@@ -22,7 +22,7 @@ _EPSILON = 1e-12
 def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
     model = _read_config(config)
     tokens = _tokens(source)
-    if len(tokens) > model["vocab_size"] or not {"[UNK]", "[CLS]", "[SEP]"} <= {token.strip() for token in tokens}:
+    if len(tokens) > model["vocab_size"] or not {"[UNK]", "[CLS]", "[SEP]"} <= set(tokens):
         raise ConfigError(
             f"The vocabulary of {source.name} has {len(tokens):,} tokens. "
             f"It needs [UNK], [CLS] and [SEP] among them, and the model has room for {model['vocab_size']:,}.",
@@ -67,7 +67,7 @@ def _read_config(config: Settings) -> dict[str, Any]:
 def _tokens(source: Source) -> list[str]:
     if path := source.find("vocab.txt"):
         # Not splitlines(): multilingual vocabularies have tokens that it takes for line ends.
-        return read_text(path, MAX_TEXT_BYTES).rstrip("\n").split("\n")
+        return [line.strip(" \t") for line in read_text(path, MAX_TEXT_BYTES).rstrip(" \t\n").split("\n")]
     # Transformers 5 saves a tokenizer in this one file.
     tokenizer = source.optional_settings("tokenizer.json").get("model", dict, {})
     ids = tokenizer.get("vocab") if tokenizer.get("type", "WordPiece") == "WordPiece" else None

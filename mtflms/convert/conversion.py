@@ -78,7 +78,7 @@ def _architecture(model: str, config: Settings) -> Callable[[Source, Settings, P
     classes = [str(name) for name in config.get("architectures", list, [])]
     # The oldest configs name only their class.
     guess = "bert" if any(re.match("Bert(Model|For)", name) for name in classes) else ""
-    family = config.get("model_type", str, "t5" if set(classes) & set(t5.ARCHITECTURES) else guess)
+    family = config.get("model_type", str, "t5" if set(classes) & set(t5.ARCHITECTURES) else guess).strip().lower()
     if family == "bert":
         return bert.recipe
     if family == "t5" and set(classes) <= set(t5.ARCHITECTURES):

@@ -37,7 +37,7 @@ def headline(report: Report) -> Headline:
     where = ""
     if placement.gpu_flop_share is not None:
         tense = "ran" if placement.basis == "step" else "would run" if fatal else "will run"
-        where = f"{percent(placement.gpu_flop_share)} of the step's FLOPs {tense} on the GPU."
+        where = f"{percent(placement.gpu_flop_share).capitalize()} of the step's FLOPs {tense} on the GPU."
     if placement.verdict == "fallback":
         return Headline("fallback", f"The work is not where it should be. {where}".strip(), "bad" if fatal else "warn")
     if fatal:

@@ -1,9 +1,16 @@
-"""Runs the real Mesh TF and BERT graphs on converted folders. Both set global state, so these run in a child."""
+"""Loads converted folders. The real Mesh TF and BERT graphs set global state, so those run in a child."""
 
 import sys
 import types
 
 from mtflms import compat
+
+
+def variables(folder):
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(str(folder))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 
 def t5_logits(folders, inputs, targets):

@@ -18,6 +18,7 @@ from mtflms.convert.conversion import Conversion
 from mtflms.convert.folder import staged
 from mtflms.errors import ConfigError
 from tests.convert import tiny
+from tests.convert.graphs import variables
 from tests.processes import run_mtflms, run_python
 
 BERT_FILES = {
@@ -67,6 +68,22 @@ def test_it_shows_progress_and_fills_a_new_or_empty_folder(bert, here, capsys, f
     assert names(here / folder) == BERT_FILES
     assert "converting: 100%" in err
     assert {"--do_lower_case=false", f"--vocab_file={folder.rstrip('/')}/vocab.txt"} < set(printed_commands(out)[0])
+
+
+def test_the_printed_commands_fine_tune_and_run_a_t5(here, capsys):
+    weights = tiny.t5_weights(tiny.FLAN)
+    tiny.save(here / "hf", tiny.FLAN, weights)
+    assert main(["convert", "hf", "my t5"]) == 0
+    infer, fine_tune = printed_commands(capsys.readouterr().out)
+    (here / "inputs.txt").write_text("the fox\n")
+    (here / "train.tsv").write_text("the quick fox\ta lazy dog\n" * 20)
+    small = ["utils.run.sequence_length={'inputs': 16, 'targets': 16}", "utils.run.batch_size=2", "run.train_steps=1"]
+    for command in (infer, fine_tune):
+        run_mtflms(*command, *(f"--gin_param={binding}" for binding in small), cards="200MiB").expect(0)
+    assert len((here / "outputs.txt-1").read_text().splitlines()) == 1
+    tuned = variables(here / "my t5-tuned")
+    assert tuned["global_step"] == 1
+    assert 0 < abs(tuned["shared/embedding"] - weights["shared.weight"]).max() < 0.01
 
 
 @pytest.mark.parametrize(

@@ -17,13 +17,6 @@ def convert(tmp_path, name, config, weights, shards=1):
     return tmp_path / name
 
 
-def variables(folder):
-    import tensorflow as tf
-
-    reader = tf.train.load_checkpoint(str(folder))
-    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
-
-
 def test_mesh_tf_computes_the_same_logits_after_the_folder_moves(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "SHARD_BYTES", 200_000)
     flan_from_transformers_5 = tiny.FLAN | {"tie_word_embeddings": True, "scale_decoder_outputs": False}
@@ -60,7 +53,7 @@ def test_other_names_for_the_same_tensors_give_the_same_checkpoint(tmp_path, con
     for old, new in renames.items():
         renamed = {name.replace(old, new): value for name, value in renamed.items()}
     plain, other = convert(tmp_path, "plain", config, weights), convert(tmp_path, "other", config, renamed)
-    np.testing.assert_equal(variables(other), variables(plain))
+    np.testing.assert_equal(graphs.variables(other), graphs.variables(plain))
 
 
 def test_a_task_head_is_left_out_and_a_missing_pooler_is_named(tmp_path):
@@ -86,7 +79,7 @@ def test_berts_text_files_are_read_as_people_save_them(tmp_path, form):
         (model / form).write_text(json.dumps({"model": {"type": "WordPiece", "vocab": vocabulary}}))
     else:
         for path in (model / "vocab.txt", model / "config.json"):
-            path.write_text(path.read_text("utf-8") + "\n", encoding=form, newline="\r\n")
+            path.write_text(path.read_text("utf-8").replace("\n", " \n") + "\n ", encoding=form, newline="\r\n")
     files = Conversion.prepare(str(model), tmp_path / "out").recipe.files
     assert files["vocab.txt"].split("\n") == [*tiny.TOKENS, ""]
     assert json.loads(files["bert_config.json"])["hidden_size"] == 16
