@@ -118,13 +118,13 @@ def measure_link(target: str, config: Any, cards: Sequence[str], room_bytes: int
                 with tf.device(card):
                     sources.append(tf.raw_ops.Empty(shape=[size_bytes // 4], dtype=tf.float32))
             sent = [copy("_CopyFromGpuToHost", source) for source in sources]
-            base = seconds(tf.group(sources))
-            out = seconds(tf.group(sent))
+            returned = [copy("_CopyFromHostToGpu", tensor) for tensor in sent]
+            base, out = (seconds([tensor.op for tensor in tensors]) for tensors in (sources, sent))
             growth = min(8 * _LONG_ENOUGH_SECONDS / max(out - base, 1e-6), 16, room_bytes / 3 / size_bytes)
             if growth < 2:
                 break
             size_bytes *= 1 << int(math.log2(growth))
-        back = seconds(tf.group([copy("_CopyFromHostToGpu", tensor) for tensor in sent]))
+        back = seconds([tensor.op for tensor in returned])
     # A difference of two timings can be lost in their noise, and no link is many times faster one way.
     out_seconds = max(out - base, out / 8)
     return Link(size_bytes / out_seconds, size_bytes / max(back - out, out_seconds / 2), "measured")

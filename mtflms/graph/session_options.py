@@ -48,7 +48,8 @@ def with_exact_chunks(config: Any) -> Any:
     """
     config = copy_of(config)
     if not config.gpu_options.experimental.internal_fragmentation_fraction:
-        config.gpu_options.experimental.internal_fragmentation_fraction = 1e-9
+        # Never so little that it rounds to no bytes: the allocator would split off empty chunks, and crash.
+        config.gpu_options.experimental.internal_fragmentation_fraction = 1e-5
     return config
 
 
