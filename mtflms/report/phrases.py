@@ -31,7 +31,8 @@ class Headline(NamedTuple):
 def headline(report: Report) -> Headline:
     """The placement verdict, or `stopped` where the placement was fine and something else ended the run."""
     placement = report.placement
-    fatal = [finding.code for finding in report.findings if finding.severity == "fatal"]
+    fatal = dict.fromkeys(finding.code for finding in report.findings if finding.severity == "fatal")
+    ending = f"The run ended with {', '.join(fatal)}." if fatal else ""
     if placement.verdict == "no_gpu":
         return Headline("no_gpu", "No usable GPU was found.", "bad")
     where = ""
@@ -39,9 +40,10 @@ def headline(report: Report) -> Headline:
         tense = "ran" if placement.basis == "step" else "would run" if fatal else "will run"
         where = f"{percent(placement.gpu_flop_share).capitalize()} of the step's FLOPs {tense} on the GPU."
     if placement.verdict == "fallback":
-        return Headline("fallback", f"The work is not where it should be. {where}".strip(), "bad" if fatal else "warn")
+        sentence = f"{ending or 'A placement check failed.'} {where}".strip()
+        return Headline("fallback", sentence, "bad" if fatal else "warn")
     if fatal:
-        return Headline("stopped", f"The run ended with {', '.join(dict.fromkeys(fatal))}.", "bad")
+        return Headline("stopped", ending, "bad")
     unweighed = "The set-up passed its checks." if placement.basis == "setup" else "No fallback to the CPU was found."
     return Headline("ok", where or unweighed, "good")
 
