@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 import tempfile
 import traceback
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from mtflms import doctor
@@ -14,11 +15,14 @@ from mtflms.cli import quiet
 from mtflms.config import PlacementConfig, SwapConfig
 from mtflms.doctor import sidecar
 from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError, PlacementError
-from mtflms.findings import Finding
+from mtflms.findings import Finding, gin_flag
 from mtflms.integrations import failures, gin_checks, gin_loading, journal
 from mtflms.report import terminal
+from mtflms.units import size_to_paste
 
 LOG_NAME = "run.log"
+
+_BUDGET_AFTER_OOM = 0.85
 
 
 class Launch:
@@ -40,6 +44,10 @@ class Launch:
             self.mode = mode
             self._watch()
 
+    def log(self, text: str) -> None:
+        with contextlib.suppress(OSError), self.log_path.open("a", errors="backslashreplace") as log:
+            log.write(text)
+
     def _watch(self) -> None:
         self._watcher.close()
         self._watcher.enter_context(sidecar.watch(self.folder, self.log_path, self.mode, sys.stderr.fileno()))
@@ -54,8 +62,7 @@ def launched(model_dir: str | None, verbose: bool) -> Iterator[Launch]:
         try:
             yield launch
         except MtflmsError as error:
-            failures.publish(error, str(launch.folder), launch.mode)
-            raise _without_gin_trail(error) from None
+            raise _recorded(_without_gin_trail(error), launch) from None
         except Exception as error:
             raise _explained(error, launch) from None
 
@@ -115,17 +122,35 @@ def _without_gin_trail(error: MtflmsError) -> MtflmsError:
     return plain
 
 
+def _recorded(error: MtflmsError, launch: Launch, causes: Sequence[Finding] = ()) -> MtflmsError:
+    launch.log(f"mtflms: {error}\n")
+    failures.publish(error, str(launch.folder), launch.mode, causes)
+    return error
+
+
 def _explained(error: Exception, launch: Launch) -> MtflmsError:
     """Shows a library's error in full unless its cause is known, and then in the log."""
-    causes: tuple[Finding, ...] = doctor.explain_exception(error, launch.log_path)
+    causes = [_for_this_run(cause) for cause in doctor.explain_exception(error, launch.log_path)]
     trace = "".join(traceback.format_exception(error))
-    with contextlib.suppress(OSError), launch.log_path.open("a", errors="backslashreplace") as log:
-        log.write(trace)
+    launch.log(trace)
     if causes:
         terminal.print_findings(causes)
     else:
         print(trace, file=sys.stderr, end="")
     first_line = next((line.strip() for line in str(error).split("\n") if line.strip()), "")
     failure = MtflmsError(f"{type(error).__name__}: {first_line[:300]}", f"The whole log is {launch.log_path}")
-    failures.publish(failure, str(launch.folder), launch.mode, causes)
-    return failure
+    return _recorded(failure, launch, causes)
+
+
+def _for_this_run(cause: Finding) -> Finding:
+    """The doctor's cure for a full card is to use mtflms, which this run does."""
+    report = journal.latest()
+    if cause.code != "device_oom" or report is None:
+        return cause
+    if report.action == "disabled":
+        return dataclasses.replace(cause, fix=gin_flag("SwapConfig.enabled", True))
+    budgets = [device.budget_bytes for device in report.devices if device.budget_bytes]
+    if not budgets:
+        return cause
+    lower = size_to_paste(min(budgets) * _BUDGET_AFTER_OOM)
+    return dataclasses.replace(cause, fix=gin_flag("SwapConfig.budget", lower))

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shlex
-import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -68,7 +67,7 @@ def _run(argv):
     from mtflms.cli.main import main
     from mtflms.integrations import journal
 
-    with tempfile.TemporaryFile("w+") as stderr:
+    with Path("last-stderr.txt").open("w+") as stderr:  # It outlives a crash.
         kept = os.dup(2)
         os.dup2(stderr.fileno(), 2)
         try:
