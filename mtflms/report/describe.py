@@ -171,7 +171,9 @@ def _on_card_at(plan: Plan, card: int, position: int) -> set[int]:
             alive.setdefault(buffer, False)
         for buffer in step.reads + step.holds:
             alive.setdefault(buffer, (buffer, at) not in later)
-    return {buffer for buffer, is_alive in alive.items() if is_alive}
+    # A buffer that is sent to the host keeps its room until a step waits for the copy.
+    leaving = {s.buffer for s in schedule.sends if s.made <= position and (s.fence == NONE or position < s.fence)}
+    return leaving | {buffer for buffer, is_alive in alive.items() if is_alive}
 
 
 def _usage_over_time(plan: Plan, card: int) -> tuple[np.ndarray, np.ndarray]:
