@@ -70,9 +70,7 @@ def duration(seconds: float) -> str:
 
 def card_kind(device: Device) -> str:
     """What the card is, such as 'NVIDIA T4' or 'software card'."""
-    if not device.emulated or "software" in device.description.lower():
-        return device.description
-    return ", ".join(filter(None, ("software card", device.description)))
+    return "software card" if device.emulated else device.description
 
 
 def slowdown(timing: Timing | None) -> float | None:

@@ -239,5 +239,9 @@ def hub(bert):
 
 def test_a_name_is_fetched_from_the_hub(hub, here):
     assert "no such model" in run_mtflms("convert", "me/other", "out", env=hub).expect(2).stderr
-    run_mtflms("convert", "me/bert", "out", env=hub).expect(0)
-    assert names(here / "out") == BERT_FILES
+    code = """
+        import pathlib
+        from mtflms.convert.conversion import Conversion
+        answer(Conversion.prepare("me/bert", pathlib.Path("out")).tensors.read("cls.predictions.bias"))
+    """
+    assert run_python(code, env=hub).answer == tiny.bert_weights()["cls.predictions.bias"].tolist()

@@ -1,7 +1,7 @@
 // Memory over the step: two stepped curves and two levels, with hover and zoom.
 
 const CURVES = [["unswapped", "without mtflms"], ["planned", "as planned"]];
-const LEVELS = [["budget", "budget"], ["measured", "measured"]];
+const LEVELS = [["budget", "budget"], ["measured", "measured peak"]];
 const NARROWEST_VIEW = 0.002;
 const LABEL_HEIGHT = 14;
 
@@ -118,13 +118,13 @@ class Chart {
 
   *levelLines(labelled) {
     let lastLabel = -Infinity;
-    for (const [key, name] of [...this.levels].sort(([a], [b]) => this.data[b] - this.data[a])) {
+    for (const [key] of [...this.levels].sort(([a], [b]) => this.data[b] - this.data[a])) {
       const bytes = this.data[key];
       const y = this.y(Math.min(bytes, this.mostBytes));
       const above = bytes > this.mostBytes;
       if (!above) yield shape("path", { class: `level ${key}`, d: `M${this.left} ${y}H${this.right}` });
       lastLabel = Math.max(y + 2, lastLabel + LABEL_HEIGHT);
-      const label = `${name} ${formatSize(bytes)}${above ? " \u2191" : ""}`;
+      const label = `${key} ${formatSize(bytes)}${above ? " \u2191" : ""}`;
       if (labelled) yield shape("text", { class: `label ${key}`, x: this.right + 8, y: lastLabel }, label);
     }
   }
