@@ -16,7 +16,7 @@ import tensorflow.compat.v1 as tf
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from mtflms.integrations import journal
+from mtflms.integrations import extra_hooks, journal
 from mtflms.units import format_size
 
 _BAR_SECONDS = 0.1
@@ -26,8 +26,6 @@ _LINE_SECONDS = 10
 @contextlib.contextmanager
 def shown() -> Iterator[None]:
     """Within this block, every Estimator that mtflms wraps shows its training."""
-    from mtflms.integrations.estimator import EXTRA_TRAINING_HOOKS
-
     stock = tf.estimator.Estimator.train
     limits: dict[str, Any] = {}
 
@@ -43,8 +41,7 @@ def shown() -> Iterator[None]:
         return hook
 
     with contextlib.ExitStack() as cleanup, mock.patch.object(tf.estimator.Estimator, "train", train):
-        EXTRA_TRAINING_HOOKS.append(make_hook)
-        cleanup.callback(EXTRA_TRAINING_HOOKS.remove, make_hook)
+        cleanup.enter_context(extra_hooks.added(make_hook))
         yield
 
 

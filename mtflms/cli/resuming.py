@@ -13,12 +13,12 @@ from unittest import mock
 
 import tensorflow.compat.v1 as tf
 
+from mtflms.integrations import extra_hooks
+
 
 @contextlib.contextmanager
 def kept_resumable() -> Iterator[None]:
     """Within this block Ctrl-C saves before it stops training, and a good checkpoint is never written over."""
-    from mtflms.integrations.estimator import EXTRA_TRAINING_HOOKS
-
     stock_save, stock_train = tf.train.CheckpointSaverHook._save, tf.estimator.Estimator.train
     interruption = _Interruption()
 
@@ -39,18 +39,12 @@ def kept_resumable() -> Iterator[None]:
             raise KeyboardInterrupt
         return result
 
-    def make_hook(spec: Any, batch_size: int | None) -> _Interruption:
-        return interruption
-
     with (
         mock.patch.object(tf.train.CheckpointSaverHook, "_save", save),
         mock.patch.object(tf.estimator.Estimator, "train", train),
+        extra_hooks.added(lambda spec, batch_size: interruption),
     ):
-        EXTRA_TRAINING_HOOKS.append(make_hook)
-        try:
-            yield
-        finally:
-            EXTRA_TRAINING_HOOKS.remove(make_hook)
+        yield
 
 
 def _remove_unfinished_saves(folder: str) -> None:

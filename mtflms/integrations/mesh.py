@@ -43,13 +43,18 @@ def _patch_mesh_tf(utils: Any) -> None:
 
 
 def _patch_t5(mtf_model: Any) -> None:
-    stock = mtf_model.MtfModel.estimator
+    stock, stock_train = mtf_model.MtfModel.estimator, mtf_model.MtfModel.train
 
     @functools.wraps(stock)
     def estimator(*args: Any, **kwargs: Any) -> Any:
         is_export = inspect.signature(stock).bind(*args, **kwargs).arguments.get("disable_tpu")
         with _owned_by(None if is_export else "MtfModel"):
             return stock(*args, **kwargs)
+
+    @functools.wraps(stock_train)
+    def train(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with _reported(model._model_dir, "train"):
+            return stock_train(model, *args, **kwargs)
 
     def parse_operative_config(model_dir: str) -> None:
         loader = gin_loading.Loader(mtf_model.mesh_transformer.DEPRECATED_GIN_REFERENCES)
@@ -58,7 +63,7 @@ def _patch_t5(mtf_model: Any) -> None:
         for finding in loader.findings():
             journal.note(finding)
 
-    mtf_model.MtfModel.estimator = estimator
+    mtf_model.MtfModel.estimator, mtf_model.MtfModel.train = estimator, train
     mtf_model._parse_operative_config = parse_operative_config
 
 
@@ -106,8 +111,7 @@ def _get_estimator_with_mesh(stock: Callable[..., Any]) -> Callable[..., Any]:
         call = inspect.signature(stock).bind(*args, **kwargs)
         call.apply_defaults()
         if (owner := _owner.get()) and not call.arguments["use_tpu"]:
-            with _reported(call.arguments["model_dir"]):
-                mesh = mesh_choice.settle(call.arguments, owner, _placement or PlacementConfig())
+            mesh = mesh_choice.settle(call.arguments, owner, _placement or PlacementConfig())
             call.arguments.update(mesh_shape=mtf.convert_to_shape(mesh.shape_text), mesh_devices=list(mesh.devices))
         return stock(**call.arguments)
 
@@ -124,7 +128,7 @@ def _owned_by(owner: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reported(model_dir: Any, mode: failures.Mode = "train") -> Iterator[None]:
+def _reported(model_dir: Any, mode: failures.Mode) -> Iterator[None]:
     try:
         yield
     except MtflmsError as error:

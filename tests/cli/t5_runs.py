@@ -82,10 +82,11 @@ def _run(argv):
 
     import gin
     import seqio
-    from absl import flags
+    from absl import flags, logging
 
     gin.clear_config()
     flags.FLAGS.unparse_flags()
+    logging.set_verbosity(logging.INFO)  # absl does so only for a process's first run.
     if "tsv" in seqio.TaskRegistry.names():
         seqio.TaskRegistry.remove("tsv")
     journal._early_findings.clear()

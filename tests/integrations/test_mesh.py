@@ -103,4 +103,4 @@ def test_a_notebook_gets_the_launchers_mesh(tmp_path, enable_first):
         "findings": ["gin_stale_config", "gin_unused_macro"],
         "ignored": [[], ["gpu:2"]],
     }
-    assert (tmp_path / "model/mtflms/report.json").exists()
+    assert (tmp_path / "run/mtflms/report.json").exists()

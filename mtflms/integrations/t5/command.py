@@ -79,7 +79,8 @@ def _patches(folder: Path) -> Iterator[contextlib.AbstractContextManager[Any]]:
     task.register_if_named(named_task or chooser.task_name(), _split_needed(mode), chooser, folder / "data")
     if is_training:
         task.clean_stock_tsv_files(folder / "data")
-        chooser.keep_with_model()
+        if content := chooser.file_to_keep():
+            yield vocabulary.kept_with_model(content, FLAGS.model_dir)
     yield mock.patch.object(t5_utils, "get_vocabulary", chooser.choose)
     yield mock.patch.object(utils, "get_inputs_from_file", cures.lines_as_saved(utils.get_inputs_from_file))
     yield mock.patch.object(

@@ -62,7 +62,7 @@ def check_inputs(mode: Any) -> None:
     # With no step named, these modes wait for a training run to write a checkpoint.
     if mode in _EXPORT_MODES or gin_state.value_of("utils.run.eval_checkpoint_step") is not None:
         _check_has_checkpoint("--model_dir", FLAGS.model_dir)
-    if mode in ("export", "export_infer", "export_score") and not gin_state.value_of("utils.run.export_path"):
+    if mode in _EXPORT_MODES and not gin_state.value_of("utils.run.export_path"):
         raise ConfigError("utils.run.export_path is not set.", gin_flag("utils.run.export_path", "exported"))
     texts = {
         "infer": ["decode_from_file.input_filename"],
@@ -125,7 +125,7 @@ def _check_model_api(mode: str | None) -> None:
     elif mode != "train":
         _check_has_checkpoint("--model_dir", FLAGS.model_dir)
     for name in {"predict": ["input_file"], "score": ["input_file", "target_file"]}.get(mode, ()):
-        _check_text_file(f"--{name}", FLAGS[name].value)
+        _check_text_file(f"--{name}", getattr(FLAGS, name))
 
 
 def _check_has_checkpoint(flag: str, folder: str) -> None:

@@ -98,6 +98,11 @@ def _read(path: str, header: bool | None) -> tsv.Table:
     if table.header and header is None:
         message = f"The first row of {path}, {list(table.header)}, is taken for a header."
         journal.note(Finding("tsv_header", "harmless", message, f"If it is data: {gin_flag('TsvTask.header', False)}"))
+    if lines := table.half_empty_lines:
+        message = (
+            f"{path} has {len(lines)} line(s) with an empty input or target, first line {lines[0]}. They are used."
+        )
+        journal.note(Finding("tsv_empty_cell", "warning", message, "Remove those that are not examples."))
     return table
 
 

@@ -19,6 +19,7 @@ _COLUMN_NAME = re.compile(
     r"(?i)((input|source|src|target|tgt|trg|output|text|label|question|answer|prompt|completion|response|sentence|"
     r"article|document|summary|translation|context|instruction|query|reference|column|col)s?[ _-]?\d?){1,2}"
 )
+_TARGET_NAME = re.compile(r"(?i)target|tgt|trg|output|label|answer|completion|response|summary")
 _QUOTED = r'"(?:[^"]|"")*"'
 _SEPARATORS = {",": "commas", ";": "semicolons", "|": "bars", "  ": "spaces"}
 
@@ -31,6 +32,7 @@ class Table:
 
     pairs: list[tuple[str, str]]
     header: tuple[str, str] | None = None
+    half_empty_lines: tuple[int, ...] = ()
 
     def as_text(self) -> str:
         """One plain line for each pair."""
@@ -44,11 +46,21 @@ def read(path: str | Path, header: bool | None = None) -> Table:
     if '"' in text:
         rows = _unquoted(text, rows) or rows
     pairs = [_pair(path, number, cells) for number, cells in rows]
+    # A spreadsheet's title fills one cell, above the header.
+    first_full = next((index for index, pair in enumerate(pairs) if all(pair)), 0)
     if header is None:
-        header = bool(pairs) and all(_COLUMN_NAME.fullmatch(cell) for cell in pairs[0])
-    if len(pairs) <= header:
+        header = bool(pairs) and all(_COLUMN_NAME.fullmatch(cell) for cell in pairs[first_full])
+    start = first_full + 1 if header else 0
+    if len(pairs) <= start:
         raise ConfigError(f"{path} has no examples.", "Put an input, a tab and a target on each line.")
-    return Table(pairs[1:], pairs[0]) if header else Table(pairs)
+    names, pairs = pairs[first_full] if header else None, pairs[start:]
+    if names and _TARGET_NAME.match(names[0]) and not _TARGET_NAME.match(names[1]):
+        pairs = [(source, target) for target, source in pairs]
+    for column, name in enumerate(("input", "target")):
+        if not any(pair[column] for pair in pairs):
+            raise ConfigError(f"{path} has no {name} on any line.", "Put an input, a tab and a target on each line.")
+    half_empty = (number for (number, _), pair in zip(rows[start:], pairs, strict=True) if not all(pair))
+    return Table(pairs, names, tuple(half_empty))
 
 
 def _unquoted(text: str, plain_rows: list[_Row]) -> list[_Row] | None:

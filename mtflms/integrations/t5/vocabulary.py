@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,14 @@ from typing import Any
 import gin
 import sentencepiece
 import seqio
+import tensorflow.compat.v1 as tf
 from t5.data.utils import DEFAULT_EXTRA_IDS, DEFAULT_SPM_PATH
 from t5.models.utils import get_vocabulary as vocabulary_of_task
 
 from mtflms.errors import ConfigError
 from mtflms.files import write_atomically
 from mtflms.findings import Finding, gin_flag
-from mtflms.integrations import gin_files, gin_state, journal
+from mtflms.integrations import extra_hooks, gin_files, gin_state, journal
 from mtflms.units import MIB, format_size
 
 FILE_NAME = "spiece.model"
@@ -90,25 +93,38 @@ class Chooser:
             )
         raise ConfigError(f"No vocabulary is named, and {self.model_dir} has no {FILE_NAME}.", _FIX)
 
-    def keep_with_model(self) -> None:
-        """Copies a local vocabulary into the model_dir, where later runs find it."""
+    def file_to_keep(self) -> bytes | None:
+        """A local vocabulary that the model_dir lacks. Raises if it holds another."""
         chosen = self.choose()
         files = {getattr(each, "sentencepiece_model_file", None) for each in _each(chosen)}
         source = files.pop() if len(files) == 1 else None
         if not source or gin_files.is_remote(str(source)) or gin_files.is_remote(self.model_dir):
-            return
+            return None
         content, kept = _read(source), Path(self.model_dir) / FILE_NAME
         if not kept.exists():
-            write_atomically(kept, content)
-        elif _read(str(kept)) != content:
+            return content
+        if _read(str(kept)) != content:
             raise ConfigError(
                 f"The model in {self.model_dir} goes with {kept}, and {source} is another vocabulary.",
                 f"Give a new --model_dir, or {gin_flag('SentencePiece.model_file', str(kept))}",
             )
+        return None
 
     def _beside_weights(self) -> Path | None:
         paths = (Path(folder) / FILE_NAME for folder in self.folders if not gin_files.is_remote(folder))
         return next((path for path in paths if path.is_file()), None)
+
+
+@contextlib.contextmanager
+def kept_with_model(content: bytes, model_dir: str) -> Iterator[None]:
+    """Puts the vocabulary where later runs find it, once training starts. A run that is refused ties nothing down."""
+
+    class Hook(tf.train.SessionRunHook):
+        def after_create_session(self, session: Any, coord: Any) -> None:
+            write_atomically(Path(model_dir) / FILE_NAME, content)
+
+    with extra_hooks.added(lambda spec, batch_size: Hook()):
+        yield
 
 
 def _each(vocabulary: Any) -> tuple[Any, ...]:

@@ -34,6 +34,8 @@ def read(folder, content, **options):
         CLEAN.replace("\t", " \t "),
         CLEAN.replace("é", "e\u0301"),
         "Source Text\tTARGET\n" + CLEAN,
+        "A title\t\n\ninput\toutput\n" + CLEAN,
+        "label\ttext\nsummer\ttraduire: été\n2\ttwo, please\n",
         '"traduire: été"\t"summer"\n"two, please"\t"2"\n',
         'traduire: été\tsummer\n"two, please"\t2\n',
     ],
@@ -53,6 +55,10 @@ def test_a_spreadsheets_cell_may_hold_quotes_and_line_breaks(tmp_path):
     assert read(tmp_path, '"say ""hi""\nnow"\thi\n').pairs == [('say "hi" now', "hi")]
 
 
+def test_an_empty_cell_is_kept_and_pointed_out(tmp_path):
+    assert read(tmp_path, "a\tb\n\nc\t\n") == tsv.Table([("a", "b"), ("c", "")], None, (3,))
+
+
 def test_the_guess_at_a_header_can_be_overruled(tmp_path):
     assert read(tmp_path, "question\tanswer\na\tb\n", header=False).pairs == [("question", "answer"), ("a", "b")]
     assert read(tmp_path, "fr\ten\na\tb\n", header=True) == tsv.Table([("a", "b")], ("fr", "en"))
@@ -63,6 +69,7 @@ def test_the_guess_at_a_header_can_be_overruled(tmp_path):
     [
         ("", "has no examples"),
         ("input\ttarget\n", "has no examples"),
+        ("a\t\nb\t\n", "has no target on any line"),
         ("a;b\n", r"line 1 has no tab \(is it separated by semicolons"),
         ("a\tb\n\nc\n", "line 3 has no tab"),
         ("a\tb\nc\td\te\n", "line 2 has 3 columns"),
