@@ -12,6 +12,7 @@ from pathlib import Path
 
 from mtflms import doctor
 from mtflms.cli import quiet
+from mtflms.cli.cards import SoftwareCards
 from mtflms.config import PlacementConfig, SwapConfig
 from mtflms.doctor import sidecar
 from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError, PlacementError
@@ -65,6 +66,14 @@ def launched(model_dir: str | None, verbose: bool) -> Iterator[Launch]:
             raise _recorded(_without_gin_trail(error), launch) from None
         except Exception as error:
             raise _explained(error, launch) from None
+
+
+def start_tensorflow(cards: SoftwareCards) -> None:
+    """Imports TensorFlow with these cards, and sets how they will be opened. Call it before any of the user's code."""
+    cards.install()
+    from mtflms.cli import first_opening
+
+    first_opening.ask_for_exact_chunks()
 
 
 def load_gin(
