@@ -32,7 +32,7 @@ def lower_bound(timeline: Timeline, room: Room) -> Bound:
     bounds = [Bound(0.0, "compute"), Bound(max(loads, stores) - timeline.seconds, "link")]
     if gaps.usage.max() > room.card_bytes:
         bounds.append(_bound_at(activation_peak(timeline), timeline, room))
-        bounds.append(_bound_at(int(gaps.least_usage().argmax()), timeline, room)._replace(by="one op"))
+        bounds.append(_bound_at(int(gaps.least_usage.argmax()), timeline, room)._replace(by="one op"))
     return max(bounds, key=lambda bound: bound.extra_seconds)
 
 

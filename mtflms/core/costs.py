@@ -13,7 +13,7 @@ from mtflms.core.program import Work
 class Roofline:
     """An op takes the longer of its arithmetic and its memory traffic, plus its transposes and its launch.
 
-    `unit_seconds` is the time for one unit of `Work.amount`, by kind. `stream` and `transpose` are times for a byte.
+    `unit_seconds` is the time for one unit of `Work.amount`, by kind. For `stream` and the transposes, that is a byte.
     """
 
     launch_seconds: float
@@ -55,6 +55,13 @@ class Costs:
 # For a card that cannot be measured: a V100 in float32 on PCIe 3, at what such a card sustains.
 ASSUMED_ROOFLINE = Roofline(
     6e-6,
-    {"matmul": 1 / 12e12, "batch_matmul": 1 / 8e12, "conv": 1 / 10e12, "stream": 1 / 750e9, "transpose": 1 / 250e9},
+    {
+        "matmul": 1 / 12e12,
+        "batch_matmul": 1 / 8e12,
+        "conv": 1 / 10e12,
+        "stream": 1 / 750e9,
+        "transpose": 1 / 300e9,
+        "scatter": 1 / 200e9,
+    },
 )
 ASSUMED_LINK = Link(12e9, 12e9, "assumed")

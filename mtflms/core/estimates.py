@@ -12,7 +12,6 @@ from mtflms.core.costs import Roofline
 from mtflms.core.program import Program
 
 _OVERLAPPING_ITERATIONS = 10  # TensorFlow's default for `parallel_iterations`.
-_IN_PLACE = ("elementwise", "broadcast", "exp")
 
 
 def worst_order_bytes(program: Program, card: int) -> int:
@@ -83,7 +82,7 @@ def stock_profile(program: Program, card: int, roofline: Roofline) -> Profile:
         elif op.card == card and not program.is_view[index]:
             usage[at] += op.workspace_bytes
             seconds[at] = roofline.seconds(op.work)
-            if op.work.kind in _IN_PLACE and op.outputs and op.outputs[0] in values:
+            if op.work.is_in_place and op.outputs and op.outputs[0] in values:
                 size = values[op.outputs[0]].bytes
                 dying = (program.buffer_of[tensor] for tensor in op.inputs)
                 usage[at] -= size * any(b in values and values[b].bytes == size and last_read[b] == at for b in dying)

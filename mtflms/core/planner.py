@@ -6,10 +6,11 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mtflms.core import allocator
 from mtflms.core.edits import Edits, make_edits
 from mtflms.core.order import Order, choose_order
 from mtflms.core.program import NONE, Program
-from mtflms.core.search import Room, best_schedule
+from mtflms.core.search import Room, best_schedule, leanest_schedule
 from mtflms.core.simulate import Simulation, simulate
 from mtflms.core.swaps import Gaps, Schedule
 from mtflms.core.timeline import Timeline, build_timelines
@@ -60,6 +61,7 @@ class Planner:
     def __init__(self, program: Program, rooms: Mapping[int, Room]) -> None:
         self.program = program
         self.order = choose_order(program)
+        self.costs = {card: room.costs for card, room in rooms.items()}
         self.timelines = build_timelines(
             program,
             self.order,
@@ -72,18 +74,19 @@ class Planner:
         """The smallest capacity with which `plan` succeeds on a card, and the op that sets it."""
         inner = {index: planner.least(card) for index, planner in self.loops.items()}
         timeline = self._with_loops(card, {index: (least.needed_bytes, 0.0) for index, least in inner.items()})
-        usage = Gaps(timeline).least_usage()
+        leanest = leanest_schedule(timeline, self.costs[card])
+        usage, needed = leanest.usage, allocator.needed_bytes(leanest)
         op = timeline.steps[int(usage.argmax())].op
         resident = self.program.resident_bytes(card)
         if op in inner:
-            return NoRoomError(card, int(usage.max()), inner[op].op, inner[op].op_bytes, resident)
+            return NoRoomError(card, needed, inner[op].op, inner[op].op_bytes, resident)
         name = self.program.ops[op].name if op != NONE else "the step's inputs and results"
-        return NoRoomError(card, int(usage.max()), name, int(usage.max()) - timeline.fixed_bytes, resident)
+        return NoRoomError(card, needed, name, int(usage.max()) - timeline.fixed_bytes, resident)
 
     def plan(self, rooms: Mapping[int, Room]) -> Plan:
         """Raises NoRoomError."""
         for card, room in rooms.items():
-            if (least := self.least(card)).needed_bytes > room.card_bytes:
+            if not self._is_roomy(card, room) and (least := self.least(card)).needed_bytes > room.card_bytes:
                 raise least
         loops = {
             index: planner.plan({card: self._room_in_loop(index, card, room) for card, room in rooms.items()})
@@ -94,12 +97,17 @@ class Planner:
             bodies = {index: plan.cards[card] for index, plan in loops.items()}
             timeline = self._with_loops(card, {i: (b.peak_bytes, b.simulation.seconds) for i, b in bodies.items()})
             stock = self._with_loops(
-                card, {i: (int(b.stock.usage().max()), b.stock.seconds) for i, b in bodies.items()}
+                card, {i: (int(Gaps(b.stock).usage.max()), b.stock.seconds) for i, b in bodies.items()}
             )
             schedule = best_schedule(timeline, room)
-            assert schedule is not None, "the least usage fits, so swapping alone must"
             cards[card] = CardPlan(room, stock, schedule, simulate(schedule, room.costs))
         return Plan(self.program, self.order, cards, loops)
+
+    def _is_roomy(self, card: int, room: Room) -> bool:
+        """Whether there is so much room that the slow, exact answer of `least` cannot be no."""
+        timeline = self.timelines[card]
+        moving_bytes = Gaps(timeline).least_usage.max() - timeline.fixed_bytes
+        return not self.loops and timeline.fixed_bytes + 2.5 * moving_bytes <= room.card_bytes
 
     def _own_bytes(self, loop: int, card: int) -> int:
         """The bytes at a loop's step that its body counts too: its outputs, and the inputs that it takes over."""
@@ -131,5 +139,5 @@ class Planner:
         position = next((at for at, step in enumerate(timeline.steps) if step.op == loop), None)
         if position is None:
             return room
-        outside = int(Gaps(timeline).least_usage()[position]) - self._own_bytes(loop, card)
+        outside = int(Gaps(timeline).least_usage[position]) - self._own_bytes(loop, card)
         return dataclasses.replace(room, card_bytes=room.card_bytes - outside)

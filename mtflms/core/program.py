@@ -24,6 +24,11 @@ class Work(NamedTuple):
     transposed_bytes: int = 0
 
     @property
+    def is_in_place(self) -> bool:
+        """Whether the kernel writes over an input of the same size that nothing else holds."""
+        return self.kind in ("elementwise", "broadcast", "exp")
+
+    @property
     def is_heavy(self) -> bool:
         return self.kind in ("matmul", "batch_matmul", "conv")
 
@@ -60,12 +65,16 @@ class Op(NamedTuple):
     outputs: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
     work: Work = Work()
-    workspace_bytes: int = 0
+    scratch: tuple[int, ...] = ()  # The sizes of the kernel's temporaries.
     orderable: bool = True
     pure: bool = True
     writes: tuple[int, ...] = ()
     has_effect: bool = False  # It changes something that outlives the step: a variable, or the place in the input.
     loop: Loop | None = None
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(self.scratch)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mtflms.core import allocator
 from mtflms.core.costs import Costs
+from mtflms.core.rebuild import rebuild_in_gaps
 from mtflms.core.recompute import Cuts, activation_peak
 from mtflms.core.simulate import host_peak_bytes, simulate
 from mtflms.core.swaps import Gaps, Schedule, schedule_swaps
@@ -16,6 +18,7 @@ from mtflms.core.timeline import Timeline
 _PATIENCE = 0.35
 _COARSE_PRICES = 7
 _REFINEMENTS = 3
+_REPAIRS = 10
 
 
 @dataclass(frozen=True)
@@ -32,41 +35,73 @@ class Room:
 class _Candidate:
     score: tuple[float, float]
     gaps: Gaps
-    schedule: Schedule | None
+    schedule: Schedule
 
 
-def best_schedule(timeline: Timeline, room: Room) -> Schedule | None:
-    """Returns None if nothing fits the card. If nothing fits the host, returns what needs the least of it."""
-    plain = _score(Gaps(timeline), room)
-    if plain.gaps.usage.max() <= room.card_bytes:
-        return plain.schedule
-    best = plain
-    cuts = Cuts(timeline, activation_peak(timeline), room.recompute)
-    if prices := cuts.price_range():
-        seen = {frozenset[int](): plain}
+def leanest_schedule(timeline: Timeline, costs: Costs) -> Schedule:
+    """Every idle buffer is on the host. It is slow, and it is what decides whether a step fits at all."""
+    gaps = Gaps(timeline)
+    return schedule_swaps(gaps, gaps.least_usage, costs)
 
-        def at(log_price: float, patience: float = _PATIENCE) -> _Candidate:
-            repeated, _ = cuts.solve(math.exp(log_price), patience)
-            if repeated not in seen:
-                seen[repeated] = _score(Gaps(cuts.repeat(repeated)), room)
-            return seen[repeated]
 
-        grid, stride = np.linspace(math.log(prices[0]), math.log(prices[1]), _COARSE_PRICES, retstep=True)
-        centre = min(grid, key=lambda log_price: at(log_price).score)
-        for _ in range(_REFINEMENTS):
-            stride /= 2
-            centre = min((centre, centre - stride, centre + stride), key=lambda log_price: at(log_price).score)
-        best = min(seen.values(), key=lambda candidate: candidate.score)
-    if best.schedule and best.schedule.loads:
+def best_schedule(timeline: Timeline, room: Room) -> Schedule:
+    """The leanest Schedule must fit the card. If nothing fits the host, this returns what needs the least of it."""
+    best = _score(Gaps(timeline), room)
+    assert best is not None
+    if best.schedule.sends and (cuts := Cuts(timeline, activation_peak(timeline), room.recompute)).price_range():
+        best = _sweep(cuts, room, best)
+    if best.schedule.sends:
         spare = room.card_bytes - timeline.fixed_bytes
         roomier = [_score(best.gaps, room, int(share * spare)) for share in (0.05, 0.15)]
-        best = min([best, *roomier], key=lambda candidate: candidate.score)
-    return best.schedule
+        best = min([best, *filter(None, roomier)], key=lambda candidate: candidate.score)
+    return _repaired(best, room) or leanest_schedule(timeline, room.costs)
 
 
-def _score(gaps: Gaps, room: Room, slack_bytes: int = 0) -> _Candidate:
-    schedule = schedule_swaps(gaps, room.card_bytes, room.costs, slack_bytes)
-    if schedule is None:
-        return _Candidate((math.inf, math.inf), gaps, None)
+def _sweep(cuts: Cuts, room: Room, plain: _Candidate) -> _Candidate:
+    seen: dict[frozenset[int], _Candidate | None] = {}
+
+    def score_at(log_price: float) -> tuple[float, float]:
+        price = math.exp(log_price)
+        repeated, _ = cuts.solve(price, _PATIENCE)
+        if repeated not in seen:
+            gaps = Gaps(cuts.repeat(repeated))
+            rebuilt = rebuild_in_gaps(gaps, _capacity(gaps, room), cuts.split, price, room.costs)
+            seen[repeated] = (rebuilt and _score(Gaps(rebuilt), room)) or _score(gaps, room)
+        candidate = seen[repeated]
+        return candidate.score if candidate else (math.inf, math.inf)
+
+    low, high = np.log(cuts.price_range() or ())
+    grid, stride = np.linspace(low, high, _COARSE_PRICES, retstep=True)
+    centre = min(grid, key=score_at)
+    for _ in range(_REFINEMENTS):
+        stride /= 2
+        centre = min((centre, centre - stride, centre + stride), key=score_at)
+    return min([plain, *filter(None, seen.values())], key=lambda candidate: candidate.score)
+
+
+def _capacity(gaps: Gaps, room: Room) -> np.ndarray:
+    return np.maximum(room.card_bytes - allocator.headroom(gaps.timeline, room.card_bytes), gaps.least_usage)
+
+
+def _score(gaps: Gaps, room: Room, slack_bytes: int = 0) -> _Candidate | None:
+    if gaps.least_usage.max() > room.card_bytes:
+        return None
+    schedule = schedule_swaps(gaps, _capacity(gaps, room), room.costs, slack_bytes)
     host_excess = max(0.0, host_peak_bytes(schedule) - room.host_bytes) if room.host_bytes < math.inf else 0.0
     return _Candidate((host_excess, simulate(schedule, room.costs).seconds), gaps, schedule)
+
+
+def _repaired(candidate: _Candidate, room: Room) -> Schedule | None:
+    """Frees more before each request that would find no piece large enough. See Note [Fragmentation]."""
+    gaps, schedule = candidate.gaps, candidate.schedule
+    capacity = _capacity(gaps, room)
+    for attempt in range(1, _REPAIRS + 1):
+        failed = allocator.failed_requests(schedule, room.card_bytes)
+        if not failed:
+            return schedule
+        for position, size_bytes in failed.items():
+            before = slice(max(0, position - 8 * attempt**2), position + 1)
+            capacity[before] = np.minimum(capacity[before], schedule.usage[position] - attempt * size_bytes // 2)
+        capacity = np.maximum(capacity, gaps.least_usage)
+        schedule = schedule_swaps(gaps, capacity, room.costs, schedule.slack_bytes)
+    return None

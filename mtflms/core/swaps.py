@@ -10,7 +10,8 @@ With both, the bound holds at any link speed, and timing only decides how fast t
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from mtflms.core.costs import Costs
 from mtflms.core.program import NONE
 from mtflms.core.timeline import Timeline
 
+_LOOKAHEAD = 4  # How many loads that find no room may be overtaken by later ones.
 _CAUTION = 1.5  # Copies are started as if they were this much slower than predicted.
 _STALL_WEIGHT = 8.0  # A second that stalls the card, against a second of link time that may well be hidden.
 
@@ -47,6 +49,7 @@ class Schedule:
     sends: tuple[Send, ...]
     loads: tuple[Load, ...]
     usage: np.ndarray
+    slack_bytes: int = 0
 
 
 class _Gap(NamedTuple):
@@ -65,30 +68,42 @@ class Gaps:
         self.timeline = timeline
         self.optional: list[_Gap] = []
         self.first_loads: list[_Gap] = []  # Buffers that start on the host have no choice.
-        self.stores: dict[
-            tuple[int, int], int
-        ] = {}  # Nor have those that a host op needs: the last step to touch each.
-        last_hold = {buffer: index for index, step in enumerate(timeline.steps) for buffer in step.holds}
+        self.last_hold = {buffer: index for index, step in enumerate(timeline.steps) for buffer in step.holds}
+        self.last_touch: dict[tuple[int, int], int] = {}  # For each value: a buffer, and the step that made it.
         made: dict[int, int] = {}
         last: dict[int, int] = {}
+        movable, last_hold = timeline.movable, self.last_hold
         for index, step in enumerate(timeline.steps):
             for buffer in step.makes + step.arrives:
+                if buffer in made:
+                    self.last_touch[buffer, made[buffer]] = last[buffer]
                 made[buffer] = last[buffer] = index
-            for buffer in step.stores:
-                self.stores[buffer, index] = index
             for buffer in step.holds + step.reads:
                 if buffer not in last:
                     made[buffer] = NONE
                     self.first_loads.append(_Gap(buffer, NONE, 0, index))
-                elif (
-                    index - last[buffer] > 1 and buffer in timeline.movable and last[buffer] >= last_hold.get(buffer, 0)
-                ):
+                elif index - last[buffer] > 1 and buffer in movable and last[buffer] >= last_hold.get(buffer, 0):
                     self.optional.append(_Gap(buffer, made[buffer], last[buffer], index))
                 last[buffer] = index
-                if self.stores and (buffer, made[buffer]) in self.stores:
-                    self.stores[buffer, made[buffer]] = index
-        self.usage = timeline.usage()
+        self.last_touch.update(((buffer, made[buffer]), index) for buffer, index in last.items())
+        # Nor have the values that a host op needs. Here is the last step to touch each.
+        self.stores = {
+            (buffer, index): self.last_touch[buffer, index]
+            for index, step in enumerate(timeline.steps)
+            for buffer in step.stores
+        }
 
+    @cached_property
+    def usage(self) -> np.ndarray:
+        """The bytes in use at each step if nothing is swapped out."""
+        timeline, first_use = self.timeline, {gap.buffer: gap.back for gap in self.first_loads}
+        change = [0] * (len(timeline.steps) + 1)
+        for (buffer, made), last in self.last_touch.items():
+            change[first_use[buffer] if made == NONE else made] += timeline.size[buffer]
+            change[last + 1] -= timeline.size[buffer]
+        return timeline.fixed_bytes + np.cumsum(change[:-1]) + [step.workspace_bytes for step in timeline.steps]
+
+    @cached_property
     def least_usage(self) -> np.ndarray:
         """The bytes in use at each step if every idle buffer is on the host."""
         change = np.zeros(len(self.usage), dtype=np.int64)
@@ -98,21 +113,21 @@ class Gaps:
         return self.usage + np.cumsum(change)
 
 
-def schedule_swaps(gaps: Gaps, capacity: int | np.ndarray, costs: Costs, slack_bytes: int = 0) -> Schedule | None:
-    """Returns None if the Timeline cannot fit. `slack_bytes` more are moved, where possible, as room for copies."""
-    least = gaps.least_usage()
-    if (least > capacity).any():
-        return None
+def schedule_swaps(gaps: Gaps, capacity: np.ndarray, costs: Costs, slack_bytes: int = 0) -> Schedule:
+    """No step's capacity may be below its least usage. `slack_bytes` more are moved, as room for copies under way."""
     clock = np.concatenate([[0.0], np.cumsum([step.seconds for step in gaps.timeline.steps])])
     usage = gaps.usage.copy()
-    evicted = _evict(gaps, usage, np.maximum(capacity - slack_bytes, least), clock, costs)
-    return _place_copies(gaps, evicted, usage, np.broadcast_to(capacity, usage.shape), clock, costs)
+    evicted = _evict(gaps, usage, np.maximum(capacity - slack_bytes, gaps.least_usage), clock, costs)
+    return replace(_place_copies(gaps, evicted, usage, capacity, clock, costs), slack_bytes=slack_bytes)
 
 
 def _evict(gaps: Gaps, usage: np.ndarray, limit: np.ndarray, clock: np.ndarray, costs: Costs) -> list[_Gap]:
     """Relieves the worst step again and again, each time by the gap that does the most good for its copies."""
     if (usage <= limit).all():
         return []
+    if (limit == gaps.least_usage).all():
+        usage[:] = limit
+        return gaps.optional
     over = np.concatenate([[0], np.cumsum(usage > limit)])
     useful = [gap for gap in gaps.optional if over[gap.back] > over[gap.left + 1]]
     buffer, made, left, back = np.array(useful).T
@@ -155,7 +170,7 @@ def _load_times(loads: list[_Gap], size: dict[int, int], clock: np.ndarray, cost
     for index in reversed(range(len(loads))):
         seconds = _CAUTION * costs.to_card_seconds(size[loads[index].buffer])
         free_until = min(free_until, clock[loads[index].back]) - seconds
-        times[index] = free_until - seconds - 0.01 * clock[-1]
+        times[index] = float(free_until - seconds - 0.01 * clock[-1])
     return times
 
 
@@ -164,7 +179,7 @@ def _place_copies(
 ) -> Schedule:
     """Walks the steps, and shares out the spare room: to sends that are still under way, and to early loads."""
     timeline = gaps.timeline
-    size = dict(timeline.size)
+    size, times = dict(timeline.size), clock.tolist()
     due = sorted(evicted + gaps.first_loads, key=lambda gap: (gap.back, gap.buffer))
     start_times = _load_times(due, size, clock, costs)
     leaving = defaultdict(list)
@@ -181,6 +196,7 @@ def _place_copies(
     lingering_bytes = 0
     sends: dict[tuple[int, int], int] = dict.fromkeys(gaps.stores, NONE)
     loads: list[Load] = []
+    blocked_until: dict[_Gap, int] = {}
     arrival: dict[int, float] = {}
     queue = deque(zip(due, start_times, strict=True))
     spare = capacity - usage
@@ -192,13 +208,17 @@ def _place_copies(
                 lingering[value] = index
                 lingering_bytes += size[value[0]]
         postponed = []
-        while queue and (queue[0][0].back <= index or queue[0][1] <= clock[index + 1]) and len(postponed) < 4:
+        while queue and (queue[0][0].back <= index or queue[0][1] <= times[index + 1]) and len(postponed) < _LOOKAHEAD:
             gap, _ = entry = queue.popleft()
             value, need = (gap.buffer, gap.made), size[gap.buffer]
             if gap.back > index:
                 # A load that is merely early must not make this step wait for a send.
-                sending = sum(size[v[0]] for v in lingering if finished[v] > now and v != value)
-                if gap.left >= index or need > min(spare[index : gap.back].min(), spare[index] - sending):
+                if index > max(gap.left, blocked_until.get(gap, 0)):
+                    too_full = np.flatnonzero(spare[index : gap.back] < need)
+                    blocked_until[gap] = index + too_full[-1] if too_full.size else 0
+                if index <= max(gap.left, blocked_until.get(gap, 0)) or need > spare[index] - sum(
+                    [size[other[0]] for other in lingering if finished[other] > now and other != value]
+                ):
                     postponed.append(entry)
                     continue
                 spare[index : gap.back] -= need
@@ -210,7 +230,7 @@ def _place_copies(
                 in_free = max(in_free, now) + costs.to_card_seconds(need)
                 arrival[gap.back] = in_free
         queue.extendleft(reversed(postponed))
-        while lingering_bytes > spare[index]:
+        while lingering and lingering_bytes > spare[index]:
             value = min(lingering, key=finished.__getitem__)
             del lingering[value]
             lingering_bytes -= size[value[0]]

@@ -39,6 +39,8 @@ class Step(NamedTuple):
     writes: tuple[int, ...] = ()
     repeatable: bool = False
     again: bool = False
+    in_place: bool = False
+    scratch: tuple[int, ...] = ()  # The pieces of the workspace.
 
 
 @dataclass(frozen=True)
@@ -50,27 +52,6 @@ class Timeline:
     fixed_bytes: int
     movable: frozenset[int]
     on_host: frozenset[int] = frozenset()
-
-    def usage(self) -> np.ndarray:
-        """The bytes in use at each step if nothing is swapped out."""
-        change = [0] * (len(self.steps) + 1)
-        last: dict[int, int] = {}
-        size = self.size
-        for index, step in enumerate(self.steps):
-            for buffer in step.reads + step.holds + step.stores:
-                if buffer not in last and buffer not in step.makes + step.arrives:
-                    change[index] += size[buffer]
-                    last[buffer] = index
-                elif buffer in last:
-                    last[buffer] = index
-            for buffer in step.makes + step.arrives:
-                if buffer in last:
-                    change[last[buffer] + 1] -= size[buffer]
-                change[index] += size[buffer]
-                last[buffer] = index
-        for buffer, index in last.items():
-            change[index + 1] -= size[buffer]
-        return self.fixed_bytes + np.cumsum(change[:-1]) + [step.workspace_bytes for step in self.steps]
 
     @property
     def seconds(self) -> float:
@@ -212,6 +193,8 @@ class _Card:
                     variables=variables,
                     writes=op.writes,
                     repeatable=op.pure and not stays,
+                    in_place=op.work.is_in_place,
+                    scratch=op.scratch,
                 )
             )
         return steps

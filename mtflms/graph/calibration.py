@@ -21,6 +21,7 @@ from mtflms.graph.cards import Card
 
 _FORMAT = 1
 _MAX_FILE_BYTES = 1 << 16
+_BUSY = 1.25
 _SAME_LINK = 1.2  # A link within this ratio of the last one counts as unchanged, so that two runs get one plan.
 
 _rooflines: dict[Path, Roofline] = {}
@@ -30,7 +31,8 @@ def roofline_of(card: Card, target: str, config: Any, room_bytes: int) -> Roofli
     path = _path("roofline", card)
     if path not in _rooflines:
         stored = _read(path, {"launch", *probes.KINDS})
-        if stored:
+        # Figures that were taken on a busy machine would otherwise stay for good.
+        if stored and probes.measure_matmul(target, config, card.name, room_bytes) * _BUSY > stored["matmul"]:
             _rooflines[path] = Roofline(stored.pop("launch"), stored)
         else:
             _rooflines[path], representative = probes.measure_roofline(target, config, card.name, room_bytes)

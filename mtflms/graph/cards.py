@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
+import functools
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -46,26 +46,35 @@ def open_cards(target: str, config: Any) -> list[Card]:
             found = [device for device in session.list_devices() if device.device_type == "GPU"]
         return sorted(Card(device.name, device.memory_limit_bytes) for device in found)
     return [
-        Card(f"/job:localhost/replica:0/task:0{device.name}", device.memory_limit, device.physical_device_desc)
+        Card(
+            f"/job:localhost/replica:0/task:0{device.name}",
+            device.memory_limit,
+            device.physical_device_desc.removeprefix("name: "),
+        )
         for device in device_lib.list_local_devices(config)
         if device.device_type == "GPU"
     ]
 
 
+@functools.cache
+def _eager_context(config: bytes) -> Any:
+    """Kept for the life of the process, like the allocators: deleting one while a session runs can crash."""
+    options = pywrap_tfe.TFE_NewContextOptions()
+    try:
+        pywrap_tfe.TFE_ContextOptionsSetConfig(options, config)
+        return pywrap_tfe.TFE_NewContext(options)
+    finally:
+        pywrap_tfe.TFE_DeleteContextOptions(options)
+
+
 class PeakMeter:
     """Reads the local allocators' peaks.
 
-    Only an eager context can. The global one would open every card with its own options, so this makes a private one.
+    Only an eager context can. The global one would open every card with its own options, so this uses a private one.
     """
 
     def __init__(self, config: Any) -> None:
-        options = pywrap_tfe.TFE_NewContextOptions()
-        try:
-            pywrap_tfe.TFE_ContextOptionsSetConfig(options, config.SerializeToString())
-            self._context = pywrap_tfe.TFE_NewContext(options)
-        finally:
-            pywrap_tfe.TFE_DeleteContextOptions(options)
-        weakref.finalize(self, pywrap_tfe.TFE_DeleteContext, self._context).atexit = False
+        self._context = _eager_context(config.SerializeToString(deterministic=True))
 
     def reset(self, card: Card) -> None:
         pywrap_tfe.TFE_ResetMemoryStats(self._context, card.label)

@@ -212,7 +212,7 @@ def _add_loop(
         flops = sum(own.work.amount * trips for _, own, trips in body.all_ops(loop.trips) if own.work.is_heavy)
         touched = sum(own.work.touched_bytes * trips for _, own, trips in body.all_ops(loop.trips))
         work = Work("matmul" if flops else "elementwise", flops, touched)
-        op = op._replace(type="Call", work=work, workspace_bytes=worst_order_bytes(body, card))
+        op = op._replace(type="Call", work=work, scratch=(worst_order_bytes(body, card),))
     else:
         op = op._replace(loop=loop)
     if depth:

@@ -86,12 +86,12 @@ def viewed_input(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequenc
     return None
 
 
-def work_of(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> tuple[Work, int]:
-    """Returns the op's work, and the bytes that its kernel needs besides its inputs and outputs."""
+def work_of(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> tuple[Work, tuple[int, ...]]:
+    """Returns the op's work, and the sizes of its kernel's temporaries."""
     if node.op in _SHAPE_ONLY:
-        return Work(), 0
+        return Work(), ()
     touched = sum([operand.bytes for operand in (*inputs, *outputs)])
-    if (special := _SPECIAL.get(node.op)) and outputs[0].bytes and inputs[0].bytes:
+    if (special := _SPECIAL.get(node.op)) and outputs[0].bytes and all(operand.bytes for operand in inputs[:2]):
         kind, amount, transposed, workspace = special(op, node, inputs, outputs)
         return Work(kind, amount, touched, transposed), workspace
     sizes = [operand.elements for operand in inputs]
@@ -99,16 +99,16 @@ def work_of(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Ope
     kind = _KINDS.get(node.op, "elementwise")
     if len(inputs) == 2 and kind in ("elementwise", "compare") and any(1 < size < elements for size in sizes):
         kind = "broadcast"
-    return Work(kind, max([elements, *sizes]) if kind == "softmax" else elements, touched), 0
+    return Work(kind, max([elements, *sizes]) if kind == "softmax" else elements, touched), ()
 
 
-_Facts = tuple[str, float, int, int]  # Kind, amount, transposed bytes, workspace bytes.
+_Facts = tuple[str, float, int, tuple[int, ...]]  # Kind, amount, transposed bytes, temporaries.
 
 
 def _matmul(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
     flag = "transpose_a" if node.op in ("MatMul", "SparseMatMul") else "adj_x"
     depth = inputs[0].shape[-2 if node.attr[flag].b else -1]
-    return "matmul" if math.prod(outputs[0].shape[:-2]) == 1 else "batch_matmul", 2 * outputs[0].elements * depth, 0, 0
+    return "matmul" if math.prod(outputs[0].shape[:-2]) == 1 else "batch_matmul", 2 * outputs[0].elements * depth, 0, ()
 
 
 def _einsum(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
@@ -146,7 +146,7 @@ def _einsum(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Ope
     if needs_transpose(result, batch + [label for free in frees for label in free]):
         copies.append(outputs[0].bytes)
     kind = "batch_matmul" if math.prod(size[label] for label in batch) > 1 else "matmul"
-    return kind if len(terms) == 2 else "reduce", len(terms) * math.prod(size.values()), sum(copies), sum(copies)
+    return kind if len(terms) == 2 else "reduce", len(terms) * math.prod(size.values()), sum(copies), tuple(copies)
 
 
 def _reduction(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
@@ -157,11 +157,14 @@ def _reduction(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[
         axes = {axis % len(shape) for axis in _constant(op.inputs[1]) or range(0, len(shape), 2)}
         runs = len(list(itertools.groupby(axis in axes for axis, n in enumerate(shape) if n != 1)))
     copy = inputs[0].bytes if runs > 3 else 0
-    return "reduce", inputs[0].elements, copy, copy
+    return "reduce", inputs[0].elements, copy, (copy,)
 
 
 def _transpose(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
-    return "transpose", outputs[0].bytes, 0, 0
+    """Moving the last axis scatters single elements, and is several times slower than moving whole rows."""
+    shape = inputs[0].shape
+    moved = [axis for axis in _constant(op.inputs[1]) or () if shape[axis] != 1]
+    return "transpose" if moved and moved[-1] == max(moved) else "scatter", outputs[0].bytes, 0, ()
 
 
 def _convolution(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
@@ -169,18 +172,18 @@ def _convolution(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequenc
     weights, result = (outputs[0] if where is None else inputs[where] for where in _CONVOLUTIONS[node.op])
     taps = math.prod(weights.shape[:-2] if node.op.startswith("Depthwise") else weights.shape[:-1])
     operands = [operand.bytes for operand in (*inputs, *outputs)]
-    return "conv", 2 * result.elements * taps, 0, sum(operands) + max(operands)
+    return "conv", 2 * result.elements * taps, 0, (*operands, max(operands))
 
 
 def _solver(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
     """Factorizations are cubic in the side of a matrix, and work on a copy of it."""
-    return "batch_matmul", inputs[0].elements * min(inputs[0].shape[-2:]), 0, inputs[0].bytes
+    return "batch_matmul", inputs[0].elements * min(inputs[0].shape[-2:]), 0, (inputs[0].bytes,)
 
 
 def _with_a_copy(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
     """These kernels keep a scratch tensor, or change the layout, at the size of their largest operand."""
     largest = max((*inputs, *outputs), key=lambda operand: operand.bytes)
-    return "softmax", largest.elements, 0, largest.bytes
+    return "softmax", largest.elements, 0, (largest.bytes,)
 
 
 _SPECIAL: dict[str, Callable[[Any, Any, Sequence[Operand], Sequence[Operand]], _Facts]] = {

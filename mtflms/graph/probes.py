@@ -69,6 +69,7 @@ def _kernels(rows: int) -> dict[str, tuple[Callable[[Any], Any], float]]:
         "batch_matmul": (batch_matmul, 2 * elements // 4 * min(rows, 256)),
         "conv": (conv, 2 * elements * 9 * 32),
         "transpose": (lambda x: tf.transpose(as_blocks(x), [0, 2, 1, 3]), 4 * elements),
+        "scatter": (lambda x: tf.transpose(as_blocks(x), [0, 1, 3, 2]), 4 * elements),
         "broadcast": (lambda x: as_blocks(x) * tf.reshape(x[:blocks], [blocks, 1, 8, -1]), elements),
         "reduce": (lambda x: tf.reduce_sum(tf.reshape(x, [-1, 64, _WIDTH]), 1), elements),
         "exp": (tf.exp, elements),
@@ -101,6 +102,15 @@ def measure_roofline(target: str, config: Any, card: str, room_bytes: int) -> tu
             rows *= 2
         units = {kind: time_of(kernel, x, base) / amount for kind, (kernel, amount) in _kernels(rows).items()}
     return Roofline(launch, units), large_enough
+
+
+def measure_matmul(target: str, config: Any, card: str, room_bytes: int) -> float:
+    """A quick look at the seconds for one FLOP. It may be too high, never too low."""
+    rows = max(64, min(1024, room_bytes // (16 * _WIDTH)))
+    kernel, flops = _kernels(rows)["matmul"]
+    with _bench(target, config) as seconds, tf.device(card):
+        x = tf.fill([rows, _WIDTH], 0.25)
+        return seconds(_in_a_row(lambda: kernel(x), 2)) / 2 / flops
 
 
 def measure_link(target: str, config: Any, cards: Sequence[str], room_bytes: int) -> Link:

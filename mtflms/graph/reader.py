@@ -207,7 +207,7 @@ class Builder:
         viewed = viewed_input(op, node, operands, outputs)
         if (writes and op.outputs and op.outputs[0].dtype._is_ref_dtype) or (node.op in MERGES and len(inputs) == 1):
             viewed = 0
-        work, workspace = work_of(op, node, operands, outputs) if viewed is None or writes else (Work(), 0)
+        work, scratch = work_of(op, node, operands, outputs) if viewed is None or writes else (Work(), ())
         if viewed is not None and cards[0] == self.tensors[inputs[viewed]].card:
             fields["view_of"] = inputs[viewed]
             self._keep_with_view(inputs[viewed], fields.get("stays_because"))
@@ -223,7 +223,7 @@ class Builder:
             made,
             after,
             work,
-            aligned(workspace),
+            tuple(map(aligned, filter(None, scratch))),
             orderable,
             pure,
             writes,

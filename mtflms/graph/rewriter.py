@@ -7,9 +7,10 @@ from typing import Any
 
 from mtflms.core.edits import Edits, NewOp
 from mtflms.core.program import HOST
-from mtflms.graph import surgery
+from mtflms.graph import surgery, walk
 from mtflms.graph.reader import Reading
 
+_REGROUPED = ("Add", "AddV2", "AddN", "Sub", "Mul", "Div", "RealDiv")
 _COPIES = {"to_host": "_CopyFromGpuToHost", "to_card": "_CopyFromHostToGpu"}
 
 
@@ -56,9 +57,7 @@ class _Rewriter:
         for first, then in edits.edges:
             for before in self._exits(first):
                 for after in (sites[then].entries if then < len(sites) else ()) or (self.ops[then],):
-                    if before not in after.control_inputs:
-                        surgery.add_edge(before, after)
-                        self.applied.edges.add((before, after))
+                    self._add_edge(before, after)
         self.applied.chains += [[self.ops[op].name for op in chain if self.ops[op]] for chain in edits.chains.values()]
         for index, inside in edits.bodies.items():
             site = sites[index]
@@ -69,6 +68,17 @@ class _Rewriter:
                 surgery.run_one_iteration_at_a_time(op)
             if site.op is not None:
                 surgery.replace_body(site.op, site.body.graph)
+
+    def _add_edge(self, first: Any, then: Any) -> None:
+        """See Note [Grappler]."""
+        is_new = first not in walk.inputs_of(then)
+        for op in (first, then):
+            # Adding zeros is how Mesh TF broadcasts, and Grappler sees to it that they are never made.
+            if (is_new or op.type in _REGROUPED) and op.type != "Fill":
+                surgery.protect(op)
+        if is_new:
+            surgery.add_edge(first, then)
+            self.applied.edges.add((first, then))
 
     def _exits(self, first: int) -> tuple[Any, ...]:
         sites = self.reading.sites

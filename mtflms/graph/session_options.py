@@ -1,9 +1,11 @@
 """Keeps TensorFlow's own rewriters from undoing a plan.
 
-Note [Grappler]: most of its passes keep the order that control edges give, and they stay on. Three things do not. Its
-memory pass takes tensors that wait on the host for tensors on the card, and adds swaps of its own. Constant folding
-turns a large mask or block of zeros into a constant, which stays on the card for good. XLA clusters and automatic mixed
-precision replace ops, and with them the buffers that were counted.
+Note [Grappler]: most of its passes keep the order that control edges give, and they stay on. These do not:
+- Its memory pass takes tensors that wait on the host for tensors on the card, and adds swaps of its own.
+- Constant folding turns a large mask or block of zeros into a constant, which stays on the card for good.
+- Its arithmetic drops the edges of an op that it simplifies, and regroups sums and products into new ones that wait for
+  nothing. The rewrite marks such ops as not to be removed.
+- XLA clusters and automatic mixed precision replace ops, and with them the buffers that were counted.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
+from tensorflow.python.eager import context
 from tensorflow.python.training.experimental import mixed_precision_global_state
 
 from mtflms.findings import Finding
@@ -32,7 +35,7 @@ def protect(config: Any) -> Any:
     """Returns the options for a session that runs a planned graph. See Note [Grappler]."""
     config = copy_of(config)
     graph = config.graph_options
-    graph.rewrite_options.memory_optimization = RewriterConfig.NO_MEM_OPT
+    graph.rewrite_options.memory_optimization = RewriterConfig.MANUAL  # Off, but for letting Assign reuse its input.
     graph.rewrite_options.experimental_disable_compressed_tensor_optimization = True
     graph.optimizer_options.max_folded_constant_in_bytes = _FOLDED_BYTES
     graph.optimizer_options.global_jit_level = tf.OptimizerOptions.OFF
@@ -51,6 +54,13 @@ def with_exact_chunks(config: Any) -> Any:
         # Never so little that it rounds to no bytes: the allocator would split off empty chunks, and crash.
         config.gpu_options.experimental.internal_fragmentation_fraction = 1e-5
     return config
+
+
+def ask_for_exact_chunks_early() -> None:
+    """Building an input pipeline opens the cards for eager execution, often before any session does."""
+    eager = context.context()
+    if eager._context_handle is None:
+        eager._config = with_exact_chunks(eager._config or tf.ConfigProto())
 
 
 def forced_by_environment() -> Finding | None:

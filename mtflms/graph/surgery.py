@@ -66,6 +66,10 @@ def replace_edges(op: Any, after: Sequence[Any]) -> None:
     op._add_control_inputs(after)
 
 
+def protect(op: Any) -> None:
+    op._set_attr(PROTECTION, tf.AttrValue(b=True))
+
+
 def set_device(op: Any, device: str) -> None:
     op._set_device(device)
 

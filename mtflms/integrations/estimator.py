@@ -14,6 +14,7 @@ from tensorflow_estimator.python.estimator.estimator import Estimator
 
 from mtflms.config import PlacementConfig, SwapConfig
 from mtflms.errors import ConfigError, MtflmsError
+from mtflms.graph.session_options import ask_for_exact_chunks_early
 from mtflms.integrations import failures, gin_saving
 from mtflms.integrations.callers import Caller, calling_estimator
 from mtflms.integrations.hooks import JobHook, step_of
@@ -56,6 +57,7 @@ def wrap_in_place(
 def _wrap(model_fn: Any, swap: SwapConfig | None, placement: PlacementConfig | None, overrules: bool) -> Any:
     checked(swap, SwapConfig, "swap")
     checked(placement, PlacementConfig, "placement")
+    ask_for_exact_chunks_early()
     own_swap, own_placement = swap, placement
     if inner := getattr(model_fn, "_mtflms_wraps", None):
         model_fn, inner_swap, inner_placement = inner

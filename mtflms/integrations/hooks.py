@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from mtflms.config import PlacementConfig, SwapConfig
+from mtflms.graph.session_options import ask_for_exact_chunks_early
 from mtflms.graph.step import Step, find_update
 from mtflms.integrations.callers import calling_estimator
 from mtflms.integrations.job import Job, checked
@@ -62,6 +63,7 @@ class SwapHook(JobHook):
     def __init__(self, swap: SwapConfig | None = None, train_op: Any = None, report_dir: Any = None) -> None:
         super().__init__(report_dir)
         self._swap, self._train_op = checked(swap, SwapConfig, "swap"), train_op
+        ask_for_exact_chunks_early()
 
     def begin(self) -> None:
         super().begin()

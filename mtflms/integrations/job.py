@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -83,7 +84,7 @@ class Job:
         assert self.find_step is not None
         self.placement = self.placement or PlacementConfig()
         swap = self.swap = (self.swap or SwapConfig()) if self.swaps else None
-        with self._reporting_failure():
+        with self._reporting_failure(), _collector_paused():
             cards = self._cards(session)
             started = time.perf_counter()
             step = self.find_step()
@@ -195,6 +196,18 @@ class Job:
             self.report = journal.with_error(report, error)
             self._publish([])
             raise
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many small objects, and each collection would walk all of TensorFlow's graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def checked(value: Any, kind: type, argument: str) -> Any:

@@ -18,8 +18,6 @@ from mtflms.units import format_size, size_to_paste
 
 _INLINED = re.compile(r"^.*/(?:body|cond)/_\d+/")  # The prefix that a function's ops get when it is inlined.
 _COPIES = ("_CopyFromGpuToHost", "_CopyFromHostToGpu")
-# Grappler folds constants, and regroups a run of sums or products so that the small operands meet first.
-_REGROUPED = ("Const", "Mul", "Add", "AddV2", "AddN")
 _KEEP_OPTIONS = "Make the session with tf.compat.v1.Session after the rewrite, and add no Grappler passes of your own."
 
 
@@ -55,17 +53,17 @@ class Ran:
         foreign = [n for n, node in self.nodes.items() if node.op in _COPIES and n not in ours and "mtflms/" not in n]
         clusters = [name for name, node in self.nodes.items() if node.op in ("_XlaRun", "_XlaCompile")]
         problems = (
-            (lost, "planned copies did not run"),
-            (foreign, "copies were added by Grappler's own swapping"),
+            (lost, "Planned copies did not run"),
+            (foreign, "Copies were added by Grappler's own swapping"),
             (clusters, "XLA ops took the place of planned ones"),
-            (self._merged_repeats(planned), "recomputed tensors were merged with their originals"),
-            (self._out_of_order(applied), "ops no longer wait for their turn"),
+            (self._merged_repeats(planned), "Recomputed tensors were merged with their originals"),
+            (self._out_of_order(applied), "Ops no longer wait for their turn"),
         )
         return [
             Finding(
                 "plan_altered",
                 "cause",
-                f"{len(names)} {what}, such as {names[0]}, so the budget is not assured.",
+                f"{what} ({len(names)} in all, such as {names[0]}), so the budget is not assured.",
                 _KEEP_OPTIONS,
             )
             for names, what in problems
@@ -95,7 +93,7 @@ class Ran:
         late = []
         for chain in applied.chains:
             alive = [self.nodes[name] for name in chain if name in self.nodes]
-            rank = {node.name: n for n, node in enumerate(node for node in alive if node.op not in _REGROUPED)}
+            rank = {node.name: n for n, node in enumerate(node for node in alive if node.op != "Const")}
             reached: dict[str, int] = {}
             for name in order:
                 latest = max([reached.get(before, -1) for before in inputs.get(name, ())], default=-1)

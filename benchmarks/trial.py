@@ -1,0 +1,137 @@
+"""Trains a workload on one of this process's software cards, in a session of its own, and measures it."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
+
+import mtflms
+from benchmarks import workloads
+from benchmarks.workloads import Workload
+from mtflms import softgpu
+
+WARM_UP_STEPS = 2
+COMPARED_STEPS = 5
+LINKS = {"fast": 0.25, "PCIe": 1.5, "slow": 5.0}  # The time to copy the activations once, over the stock step's.
+
+
+@functools.lru_cache(maxsize=2)
+def _built(workload: Workload) -> tuple[Any, list[str]]:
+    """Importing a graph is several times quicker than having Mesh TF build it again."""
+    with tf.Graph().as_default() as graph, tempfile.TemporaryDirectory() as folder:
+        tf.train.get_or_create_global_step()
+        with tf.device("/cpu:0"):
+            features = tf.data.make_one_shot_iterator(workloads.input_fn(workload)()).get_next()
+        spec = workloads.model_fn(workload, folder)(features, None, "train")
+        to_slices = spec.training_chief_hooks[0]._lowering.copy_masters_to_slices()
+        loss = spec.loss.op.inputs[0] if spec.loss.op.type == "Print" else spec.loss
+        names = [item.name for item in (spec.train_op, loss, tf.global_variables_initializer(), to_slices)]
+    return graph.as_graph_def(add_shapes=True), names
+
+
+def make_reference(train_op: Any) -> None:
+    """Takes the two races out of stock: overlapping microbatches, and the increment of the global step."""
+    (increment,) = [op for op in train_op.control_inputs if op.type.startswith("AssignAdd")] or [
+        op for group in train_op.control_inputs for op in group.control_inputs if op.type.startswith("AssignAdd")
+    ]
+    updates = [op for op in train_op.control_inputs if op is not increment and increment not in op.control_inputs]
+    increment._add_control_inputs(updates)
+    for op in train_op.graph.get_operations():
+        if op.type in ("Enter", "RefEnter", "While", "StatelessWhile"):
+            op._set_attr("parallel_iterations", tf.AttrValue(i=1))
+
+
+@dataclass
+class Trial:
+    """With no `swap`, the graph is stock's. `cards` are indices of software cards."""
+
+    workload: Workload
+    cards: Sequence[int]
+    link_mbps: float = 0
+    swap: Any = None
+    grappler_swaps: bool = False
+    is_reference: bool = True
+    losses: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    peak_bytes: int = 0
+    host_peak_bytes: int = 0
+    wait_ns: int = 0
+    report: Any = None
+    resident_bytes: int = 0
+    failure: str = ""
+
+    def __enter__(self) -> Trial:
+        graph_def, names = _built(self.workload)
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(graph_def, name="")
+        train_op, loss, initializer, to_slices = map(graph.as_graph_element, names)
+        self._fetches = [train_op, loss]
+        config = tf.ConfigProto(allow_soft_placement=True)
+        config.gpu_options.visible_device_list = ",".join(map(str, self.cards))
+        config.gpu_options.experimental.disallow_retry_on_allocation_failure = True  # Any wait for memory is a failure.
+        softgpu.set_link_speed(self.link_mbps)
+        if self.swap:
+            self.report = mtflms.rewrite(self._fetches, self.swap, session_config=config)
+        else:
+            if self.is_reference:
+                make_reference(train_op)
+            if not self.grappler_swaps:
+                config.graph_options.rewrite_options.memory_optimization = RewriterConfig.MANUAL
+        self._session = tf.Session(graph=graph, config=config)
+        try:
+            softgpu.set_link_speed(0)
+            self._session.run(initializer)
+            self._session.run(to_slices)
+        except BaseException:
+            self._session.close()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._session.close()
+
+    def step(self, count: int = 1) -> Trial:
+        for _ in range(count):
+            softgpu.set_link_speed(self.link_mbps)
+            softgpu.reset()
+            start = time.perf_counter()
+            self.losses.append(float(self._session.run(self._fetches)[1]))
+            self.seconds.append(time.perf_counter() - start)
+            stats = [softgpu.stats(card) for card in self.cards]
+            self.peak_bytes = max(self.peak_bytes, *(card.peak_bytes for card in stats))
+            self.resident_bytes = max(card.bytes_in_use for card in stats)
+            self.wait_ns += sum(card.memory_wait_ns for card in stats)
+        return self
+
+    @property
+    def fastest_seconds(self) -> float:
+        return min(self.seconds[WARM_UP_STEPS:])
+
+    def link(self, name: str) -> float:
+        """For a stock Trial: the speed, in MB/s, of one of LINKS."""
+        return (self.peak_bytes - self.resident_bytes) / (LINKS[name] * self.fastest_seconds) / 1e6
+
+    def same_results(self, stock: Trial) -> bool:
+        return bool(np.allclose(self.losses[:COMPARED_STEPS], stock.losses[:COMPARED_STEPS], rtol=1e-4, atol=0))
+
+
+def race(contender: Trial, stock: Trial, timed_steps: int = 4) -> float | None:
+    """Returns the slowdown, from steps taken in turn with those of a warm stock Trial; None if it runs out of memory."""
+    try:
+        with contender:
+            contender.step(WARM_UP_STEPS)
+            for _ in range(timed_steps):
+                contender.step()
+                stock.step()
+    except (tf.errors.ResourceExhaustedError, tf.errors.InternalError, mtflms.DoesNotFitError) as error:
+        contender.failure = str(error)
+        return None
+    return contender.fastest_seconds / min(stock.seconds[-timed_steps:])
