@@ -63,7 +63,7 @@ def launched(model_dir: str | None, verbose: bool) -> Iterator[Launch]:
         try:
             yield launch
         except MtflmsError as error:
-            raise _recorded(_without_gin_trail(error), launch) from None
+            raise _recorded(without_gin_trail(error), launch) from None
         except Exception as error:
             raise _explained(error, launch) from None
 
@@ -71,9 +71,9 @@ def launched(model_dir: str | None, verbose: bool) -> Iterator[Launch]:
 def start_tensorflow(cards: SoftwareCards) -> None:
     """Imports TensorFlow with these cards, and sets how they will be opened. Call it before any of the user's code."""
     cards.install()
-    from mtflms.cli import first_opening
+    from mtflms.graph.session_options import ask_for_exact_chunks_early
 
-    first_opening.ask_for_exact_chunks()
+    ask_for_exact_chunks_early()
 
 
 def load_gin(
@@ -123,7 +123,7 @@ def _is_folder(path: str) -> bool:
     return False
 
 
-def _without_gin_trail(error: MtflmsError) -> MtflmsError:
+def without_gin_trail(error: MtflmsError) -> MtflmsError:
     """Gin adds a line to an exception for each configurable that it passes through."""
     kind = next(k for k in (ConfigError, PlacementError, DoesNotFitError, MtflmsError) if isinstance(error, k))
     plain = kind(error.finding.message)
@@ -139,7 +139,7 @@ def _recorded(error: MtflmsError, launch: Launch, causes: Sequence[Finding] = ()
 
 def _explained(error: Exception, launch: Launch) -> MtflmsError:
     """Shows a library's error in full unless its cause is known, and then in the log."""
-    causes = [_for_this_run(cause) for cause in doctor.explain_exception(error, launch.log_path)]
+    causes = [for_this_run(cause) for cause in doctor.explain_exception(error, launch.log_path)]
     trace = "".join(traceback.format_exception(error))
     launch.log(trace)
     if causes:
@@ -151,7 +151,7 @@ def _explained(error: Exception, launch: Launch) -> MtflmsError:
     return _recorded(failure, launch, causes)
 
 
-def _for_this_run(cause: Finding) -> Finding:
+def for_this_run(cause: Finding) -> Finding:
     """The doctor's cure for a full card is to use mtflms, which this run does."""
     report = journal.latest()
     if cause.code != "device_oom" or report is None:

@@ -28,6 +28,7 @@ seqio.TaskRegistry.add(
 SAVED = ["--model_dir=run", "--gin_file=run/operative_config.gin"]
 API = ["--use_model_api", "--module_import=own_task", "--input_sequence_length=16", "--target_sequence_length=12"]
 API_TASK = [*API, "--model_dir=api", "--mixture_or_task=mine"]
+REFUSED = ("other_model", "above_card", "too_small")
 COMMANDS = {
     "run": [*TINY, *params("SwapConfig.budget=150MiB", "run.train_model_fn=@mtflms.train_model")],
     "perplexity": [
@@ -57,6 +58,8 @@ COMMANDS = {
         *TINY[5:],
         *params("MIXTURE_NAME='mine'"),
     ],
+    "above_card": [*TINY, *params("SwapConfig.budget=1GiB")],
+    "too_small": [*TINY, *params("SwapConfig.budget=1kB")],
     "api_finetune": [*API_TASK, "--mode=finetune", "--pretrained_model_dir=own_task", "--train_steps=2"],
     "api_eval": [*API_TASK, "--mode=eval"],
     "api_predict": [*API, "--model_dir=api", "--mode=predict", "--input_file=in.txt", "--output_file=api.txt"],
@@ -77,7 +80,7 @@ def runs(folder):
     return run_all(folder, "200MiB", in_full=COMMANDS)
 
 
-@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "other_model"])
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name not in REFUSED])
 def test_each_mode_ends_well_and_quietly(runs, name):
     assert runs[name]["status"] == 0, runs[name]["stderr"]
     assert not re.search(r"(?m)^(warning|cause|fatal) \[|^[IWE]\d{4} |tf_loss|Traceback", runs[name]["stderr"])
@@ -108,6 +111,14 @@ def test_a_checkpoint_of_another_model_is_bad_input(runs):
     assert runs["other_model"]["status"] == 2, runs["other_model"]["stderr"]
     assert "operative_config.gin" in runs["other_model"]["stderr"]
     assert runs["other_model"]["report"]["findings"] == runs["run"]["report"]["findings"]
+
+
+def test_a_budget_that_cannot_be_met_stops_before_any_step(runs, folder):
+    for name, status in (("above_card", 2), ("too_small", 4)):
+        stderr = runs[name]["stderr"]
+        assert (runs[name]["status"], "SwapConfig.budget=" in stderr) == (status, True), stderr
+        assert not re.search("Traceback|In call to configurable|step 1/", stderr)
+        assert not list((folder / name).glob("model.ckpt*"))
 
 
 def _signal_after_first_step(folder, number):
