@@ -32,7 +32,10 @@ def read(
         [re.compile(pattern) for pattern in swap.exclude] if swap else [],
         shapes.infer_shapes(step.graph, step.ops, known),
     )
-    return read_step(step, context), context
+    reading = read_step(step, context)
+    if swap and swap.enabled and context.unsized:  # Now, since work that has no size would mislead the placement check.
+        _require_input_shapes(step, context, features)
+    return reading, context
 
 
 def doubts(
@@ -47,7 +50,6 @@ def doubts(
         )
     findings = []
     if context.unsized:
-        _require_input_shapes(step, context, features)
         message = f"The size of {len(context.unsized)} tensors, such as {context.unsized[0].name}, depends on the data."
         findings.append(
             Finding("unplanned_memory", "warning", message, "Leave room for them with a lower SwapConfig.budget.")

@@ -56,6 +56,7 @@ _CONVOLUTIONS = {
     for name, version in (("Conv2D", ""), ("Conv3D", "V2"), ("DepthwiseConv2dNative", ""))
     for suffix, where in (("", (1, None)), (f"BackpropInput{version}", (1, 2)), (f"BackpropFilter{version}", (None, 2)))
 }
+_UNFOLDED_BYTES = 30 << 20  # TensorFlow's own kernels unfold as many images at once as fill this, whatever the batch.
 
 
 def _constant(tensor: Any) -> list[int] | None:
@@ -172,7 +173,11 @@ def _convolution(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequenc
     weights, result = (outputs[0] if where is None else inputs[where] for where in _CONVOLUTIONS[node.op])
     taps = math.prod(weights.shape[:-2] if node.op.startswith("Depthwise") else weights.shape[:-1])
     operands = [operand.bytes for operand in (*inputs, *outputs)]
-    return "conv", 2 * result.elements * taps, 0, (*operands, max(operands))
+    workspace = max(operands)
+    if node.op.startswith(("Conv2DBackprop", "Conv3DBackprop")):  # As a product of matrices, on unfolded images.
+        image = result.bytes // result.shape[0] // weights.shape[-1] * taps
+        workspace = max(workspace, image + _UNFOLDED_BYTES)
+    return "conv", 2 * result.elements * taps, 0, (*operands, workspace)
 
 
 def _solver(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:

@@ -112,7 +112,8 @@ class Builder:
         if tensor.dtype.name in _OPAQUE_TYPES:
             return Operand(shape or (), 0)
         if shape is None:
-            if card != HOST:
+            # Batch norm's last output is a reserve that has no shape, and next to no bytes.
+            if card != HOST and (tensor.op.type, tensor.value_index) != ("FusedBatchNormV3", 5):
                 self.context.unsized.append(tensor)
             return Operand((), 0)
         return Operand(shape, math.prod(shape) * tensor.dtype.size)

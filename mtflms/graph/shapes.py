@@ -69,7 +69,7 @@ def _batch_size(source: Any) -> int | None:
 
 
 def _dataset_batch_size(op: Any) -> int | None:
-    while op.type.startswith(_SAME_BATCH):
+    while op.type.startswith(_SAME_BATCH) and "AndBatch" not in op.type:
         op = op.inputs[0].op
     if op.type.startswith(_BATCHERS):
         return _integer(op.inputs[1])
