@@ -1,0 +1,165 @@
+"""`mtflms run`: an unmodified Estimator program, in this process, within a memory budget."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest import mock
+
+import gin
+
+from mtflms import doctor
+from mtflms.cli import launch
+from mtflms.cli import program as program_module
+from mtflms.cli.cards import SoftwareCards
+from mtflms.cli.program import Program
+from mtflms.doctor import sidecar
+from mtflms.errors import ConfigError, MtflmsError
+from mtflms.findings import Finding
+from mtflms.integrations import failures, gin_loading, gin_state
+from mtflms.report import terminal
+
+_EXAMPLES = """\
+examples:
+  mtflms run train.py --its_own_flag=1
+  mtflms run --gin_param=SwapConfig.budget=12GiB -m bert.run_classifier --task_name=cola ...
+
+All that follows PROGRAM is its own. Each Estimator's report goes to <model_dir>/mtflms/."""
+_MODES: dict[str, failures.Mode] = {"train": "train", "evaluate": "eval", "predict": "infer"}
+_NO_ESTIMATOR = Finding(
+    "no_estimator",
+    "warning",
+    "The program made no Estimator in this process, so nothing was swapped or checked.",
+    "For a plain Session, call mtflms.rewrite. If it starts another program, put `mtflms run` before that one.",
+)
+
+
+class Parser(argparse.ArgumentParser):
+    """A command's own flags, which come before another command's."""
+
+    def __init__(self, prog: str, usage: str, description: str, epilog: str) -> None:
+        raw = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, usage, description, epilog, formatter_class=raw, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        if "--softgpu" in message:
+            raise ConfigError("--softgpu belongs before the command.", self.prog.replace(" ", " --softgpu SIZE "))
+        raise ConfigError(f"{message[0].upper()}{message[1:]}.", f"`{self.prog} --help` lists the flags.")
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Program, list[str]]:
+    """Returns mtflms' flags, the program, and the program's arguments."""
+    parser = Parser(
+        "mtflms run",
+        "mtflms run [--gin_file F] [--gin_param P] [--tf1 | --tf2] (FILE | -m MODULE | SCRIPT) [ARGS]",
+        "Runs an unmodified program, with swapping and placement checks on every Estimator that it makes.",
+        _EXAMPLES,
+    )
+    parser.add_argument("--gin_file", action="append", default=[], metavar="F", help="a file of mtflms' bindings")
+    parser.add_argument("--gin_param", action="append", default=[], metavar="P", help="such as SwapConfig.budget=12GiB")
+    version = parser.add_mutually_exclusive_group()
+    version.add_argument("--tf1", action="store_true", help="run it as TensorFlow 1, with part of tf.contrib")
+    version.add_argument("--tf2", action="store_true", help="run it as TensorFlow 2 (with neither, its source decides)")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
+    # Split by hand, since argparse would take a `--` out of the program's arguments.
+    words, end = list(argv), 0
+    while end < len(words) and words[end].startswith("-") and words[end] != "--":
+        end += 2 if words[end] in ("--gin_file", "--gin_param") else 1
+    flags = parser.parse_args(words[:end])
+    rest = words[end + (words[end : end + 1] == ["--"]) :]
+    if not rest:
+        parser.error("there is no program to run")
+    return flags, (Program.from_module if flags.is_module else Program.from_path)(rest[0]), rest[1:]
+
+
+def main(argv: Sequence[str], cards: SoftwareCards) -> int:
+    flags, program, args = parse(argv)
+    _load_gin(flags.gin_file, flags.gin_param)
+    launch.start_tensorflow(cards)
+    from mtflms.compat import tf1
+    from mtflms.integrations import unnamed_devices
+
+    use = None if flags.tf1 or flags.tf2 else program.tf1_use()
+    if use:
+        print(f"mtflms: running as TensorFlow 1, for {use.name} in {use.path}, line {use.line}", file=sys.stderr)
+    if is_tf1 := bool(flags.tf1 or use):
+        tf1.install(program.packages)
+    with launch.training_watched(), unnamed_devices.filled_in(), _estimators_watched() as report_dirs:
+        status: Any = 0
+        try:
+            program.run(args)
+        except SystemExit as stop:
+            status = stop.code or 0
+        except Exception as error:
+            status = _fail(error, tf1.missing_symbol(error, is_tf1), report_dirs[-1] if report_dirs else None)
+    if not report_dirs and not status:
+        terminal.print_findings([_NO_ESTIMATOR])
+    if isinstance(status, int):
+        return status
+    print(status, file=sys.stderr)  # As Python does for sys.exit("text").
+    return 1
+
+
+def _load_gin(files: list[str], params: list[str]) -> None:
+    try:
+        launch.load_gin(gin_loading.Loader(), files, params)
+    except ConfigError as error:
+        if "no configurable is called" in error.finding.message and "--module_import" in error.finding.fix:
+            fix = "Only mtflms' bindings go before the program. The program's own flags go after it."
+            raise ConfigError(error.finding.message, fix) from None
+        raise
+
+
+@contextlib.contextmanager
+def _estimators_watched() -> Iterator[list[str]]:
+    """Yields a list that gains the report folder of each Estimator. The sidecar follows the latest."""
+    from tensorflow_estimator.python.estimator.estimator import Estimator
+
+    stock, bindings, pid = Estimator.__init__, gin_state.bindings(), os.getpid()
+    report_dirs: list[str] = []
+
+    @functools.wraps(stock)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        with gin.unlock_config():  # The program may have cleared Gin's config, and the command's bindings with it.
+            for key in bindings.keys() - gin_state.bindings().keys():
+                gin.bind_parameter(key, bindings[key])
+        stock(self, *args, **kwargs)
+        folder = f"{str(self.model_dir).rstrip('/')}/mtflms"
+        if report_dirs[-1:] != [folder] and os.getpid() == pid:
+            watcher.close()
+            watcher.enter_context(sidecar.watch(folder))
+        report_dirs.append(folder)
+
+    with contextlib.ExitStack() as watcher, mock.patch.object(Estimator, "__init__", init):
+        yield report_dirs
+
+
+def _fail(error: Exception, known: MtflmsError | None, report_dir: str | None) -> int:
+    """Raises what is mtflms' to explain. For the program's own error it does as Python does, and adds any causes."""
+    calls = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    methods = [f.f_code.co_name for f in calls if f.f_globals.get("__name__", "").startswith("tensorflow_estimator.")]
+    mode = next((_MODES[name] for name in reversed(methods) if name in _MODES), None)
+    if known := launch.without_gin_trail(error) if isinstance(error, MtflmsError) else known:
+        failures.publish(known, report_dir if mode else None, mode or "train")
+        raise known from None
+    trace = error.__traceback__
+    while trace and _is_ours(trace.tb_frame.f_code.co_filename):
+        trace = trace.tb_next
+    sys.excepthook(type(error), error.with_traceback(trace), trace)
+    if mode:
+        causes = [launch.for_this_run(cause) for cause in doctor.explain_exception(error)]
+        terminal.print_findings(causes)
+        summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+        failures.publish(MtflmsError(summary[:300]), report_dir, mode, causes)
+    return 1
+
+
+def _is_ours(filename: str) -> bool:
+    return filename in (__file__, program_module.__file__) or Path(filename).stem in ("runpy", "<frozen runpy>")
