@@ -17,6 +17,9 @@ import heapq
 from collections import defaultdict
 from typing import NamedTuple
 
+from scipy import sparse
+from scipy.sparse import csgraph
+
 from mtflms.core.program import HOST, RECEIVE, Program
 
 _LAZY_DEPTH = 40  # Deeper than any mask or schedule; it stops a model without matmuls from being lazy throughout.
@@ -34,15 +37,18 @@ class Order(NamedTuple):
 def choose_order(program: Program) -> Order:
     phase = _phases(program)
     guards = _guards(program, phase)
-    predecessors = [list(before) for before in program.predecessors]
-    for reader, writer in guards:
-        predecessors[writer].append(reader)
-    if stuck := _on_or_behind_a_cycle(predecessors):
+    predecessors = _with_guards(program, guards)
+    if cycle := _cycle_of(predecessors):
         # Two updates that each feed a reader of the other cannot both wait. The model's own order decides.
-        for reader, writer in guards:
-            if reader > writer and reader in stuck:
-                predecessors[writer].remove(reader)
-        guards = [(reader, writer) for reader, writer in guards if reader < writer or reader not in stuck]
+        guards = [(reader, writer) for reader, writer in guards if reader < writer or cycle[reader] != cycle[writer]]
+        predecessors = _with_guards(program, guards)
+    hurried = [writer for reader, writer in guards if phase[reader] > phase[writer]]
+    while hurried:  # A fetch that runs an update now runs its readers too.
+        op = hurried.pop()
+        for before in predecessors[op]:
+            if phase[before] > phase[op]:
+                phase[before] = phase[op]
+                hurried.append(before)
     return Order(_schedule(program, predecessors, phase), guards)
 
 
@@ -66,6 +72,7 @@ def _guards(program: Program, phase: list[int]) -> list[tuple[int, int]]:
             writers[variable].append(index)
     source = {index: index for index in writers}  # The variable that a tensor shows, through views and receives.
     behind = program.effects_behind
+    unguarded: dict[int, set[int]] = {}  # No edge can start at these readers, so the ops after them stand in.
     guards = []
     for index, op in enumerate(program.ops):
         variables = {source[tensor] for tensor in op.inputs if tensor in source}
@@ -74,14 +81,21 @@ def _guards(program: Program, phase: list[int]) -> list[tuple[int, int]]:
                 shown = op.inputs[0] if op.type == RECEIVE else program.tensors[output].view_of
                 if shown in source:
                     source[output] = source[shown]
-        if op.type != RECEIVE and not program.is_view[index] and (op.orderable or op.card == HOST):
-            guards += [
-                (index, writer)
-                for variable in sorted(variables.difference(op.writes))
-                for writer in writers[variable]
-                if behind[writer] & ~behind[index] and phase[index] <= phase[writer] and program.ops[writer].orderable
-            ]
-    return [guard for guard in dict.fromkeys(guards) if program.ops[guard[0]].orderable]
+        passes_on = op.type == RECEIVE or program.is_view[index]
+        read = set() if passes_on else variables
+        if unguarded:
+            read.update(*[unguarded[before] for before in program.predecessors[index] if before in unguarded])
+        if read and (passes_on or not op.orderable):
+            unguarded[index] = read
+            continue
+        guards += [
+            (index, writer)
+            for variable in sorted(read.difference(op.writes))
+            for writer in writers[variable]
+            if behind[writer] & ~behind[index] and program.ops[writer].orderable
+            if phase[index] <= phase[writer] or not behind[index] & ~behind[writer]
+        ]
+    return list(dict.fromkeys(guards))
 
 
 def _successors(predecessors: list[list[int]]) -> list[list[int]]:
@@ -92,16 +106,22 @@ def _successors(predecessors: list[list[int]]) -> list[list[int]]:
     return successors
 
 
-def _on_or_behind_a_cycle(predecessors: list[list[int]]) -> set[int]:
-    successors = _successors(predecessors)
-    waiting = [len(before) for before in predecessors]
-    ready = [op for op, count in enumerate(waiting) if not count]
-    while ready:
-        for successor in successors[ready.pop()]:
-            waiting[successor] -= 1
-            if not waiting[successor]:
-                ready.append(successor)
-    return {op for op, count in enumerate(waiting) if count}
+def _with_guards(program: Program, guards: list[tuple[int, int]]) -> list[list[int]]:
+    predecessors = [list(before) for before in program.predecessors]
+    for reader, writer in guards:
+        predecessors[writer].append(reader)
+    return predecessors
+
+
+def _cycle_of(predecessors: list[list[int]]) -> list[int]:
+    """For each op, a number that it shares with the ops on a cycle with it. Empty if there is no cycle."""
+    count = len(predecessors)
+    edges = {(before, op) for op, befores in enumerate(predecessors) for before in befores}
+    if all(before < op for before, op in edges):
+        return []
+    graph = sparse.csr_matrix(([1] * len(edges), tuple(zip(*edges, strict=True))), shape=(count, count))
+    components, labels = csgraph.connected_components(graph, connection="strong")
+    return labels.tolist() if components < count else []
 
 
 def _lazy_depths(program: Program) -> list[int]:

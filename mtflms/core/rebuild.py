@@ -37,7 +37,7 @@ def rebuild_in_gaps(
         if gap.left <= split < gap.back:
             long_waits[gap.left + 1] += size[gap.buffer]
             long_waits[gap.back] -= size[gap.buffer]
-        elif gap.made != NONE and timeline.steps[gap.made].repeatable:
+        elif gap.made != NONE and (step := timeline.steps[gap.made]).repeatable and gap.buffer in step.makes:
             short.append(gap)
     excess = gaps.usage - capacity
     tight = excess - np.cumsum(long_waits)
@@ -110,7 +110,7 @@ class _Lives:
             for source in step.reads:
                 if source in absent or (self.size[source] > small_bytes and not self.is_alive(source, position)):
                     make(source, position, small_bytes, fresh)
-            result.append(step._replace(arrives=(), holds=(), stores=(), again=True))
+            result.append(step._replace(arrives=(), holds=(), stores=(), writes=(), again=True))
 
         for position, step in enumerate(self.steps):
             if absent:
