@@ -31,7 +31,10 @@ def headroom(timeline: Timeline, card_bytes: int) -> np.ndarray:
     largest = np.array([size[step.makes[0]] if step.makes else 0 for step in timeline.steps])
     ascending = np.sort(largest)
     common = ascending[np.searchsorted(np.cumsum(ascending), _COMMON_SHARE * ascending.sum())]
-    return np.maximum(largest // 2, common) + int(0.04 * (card_bytes - timeline.fixed_bytes))
+    spare = np.maximum(largest // 2, common) + int(0.04 * (card_bytes - timeline.fixed_bytes))
+    # No hole that tensors leave can hold a workspace that dwarfs them all, so its room stays clear for the whole step.
+    pieces = np.array([max(step.scratch, default=0) for step in timeline.steps])
+    return spare + pieces.max() - pieces if pieces.max() > 2 * largest.max() else spare
 
 
 def failed_requests(schedule: Schedule, card_bytes: int) -> dict[int, int]:

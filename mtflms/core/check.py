@@ -136,7 +136,7 @@ class _EditedGraph:
         for index, new in enumerate(self.edits.new_ops, start=len(self.program.ops)):
             if new.kind == "repeat" and not self.program.is_view[new.of]:
                 for tensor in new.inputs:
-                    changes = writers.get(self.owner[tensor], 0)
+                    changes = writers.get(self.owner[self.value[self.owner[tensor]]], 0)
                     if changes & ~(ahead[index] & ahead[new.of]) & ~(behind[index] & behind[new.of]):
                         raise BrokenPlanError(f"the repeat of {self.ops[index].name} may see an updated variable")
         original = self.program.effects_behind

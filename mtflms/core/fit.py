@@ -1,44 +1,94 @@
-"""Fits a Program into budgets: keeps a margin, plans, and has the plan checked."""
+"""Fits a Program into budgets: keeps a margin, decides what state lives on the host, plans, and has the plan checked."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mtflms.core.check import check
 from mtflms.core.edits import Edits
 from mtflms.core.estimates import worst_order_bytes
 from mtflms.core.planner import NoRoomError, Plan, Planner
-from mtflms.core.program import Program
+from mtflms.core.program import NONE, Program
 from mtflms.core.search import Room
+from mtflms.core.state import Piece, Streamed, movable_state, stream
 
 # For what no Program shows: constants that Grappler folds, summaries, and the scratch space of a card's libraries.
 MARGIN_SHARE = 0.03
-_ANY_ORDER_SHARE = 0.9  # An unordered step gets no replay of the allocator, so it gets more to spare.
+_UNORDERED_SHARE = 0.07  # A step that is left alone gets no replay of the allocator, so it gets more to spare.
+_STATE_SHARES = (0.8, 0.6, 0.4, 0.2, 0.0)  # How much of a card its state may keep, in the plans that are compared.
+_GOOD_ENOUGH = 1.1
 
 
 @dataclass(frozen=True)
 class Fit:
+    """With state on the host, the Plan is one of `streamed.program`."""
+
     plan: Plan
     edits: Edits
+    on_host: Sequence[Piece] = ()
+    streamed: Streamed | None = None
 
 
-def fits_in_any_order(program: Program, budgets: Mapping[int, int]) -> bool:
-    return all(worst_order_bytes(program, card) <= _ANY_ORDER_SHARE * budget for card, budget in budgets.items())
+def fits_in_any_order(program: Program, budgets: Mapping[int, int], margin_share: float = MARGIN_SHARE) -> bool:
+    share = 1 - margin_share - _UNORDERED_SHARE
+    return all(worst_order_bytes(program, card) <= share * budget for card, budget in budgets.items())
 
 
-def fit(program: Program, budgets: Mapping[int, Room], margin_share: float = MARGIN_SHARE) -> Fit:
+def fit(
+    program: Program, budgets: Mapping[int, Room], margin_share: float = MARGIN_SHARE, offload_state: bool = False
+) -> Fit:
     """Raises NoRoomError, whose `needed_bytes` is the smallest budget that fits."""
     rooms = _within(budgets, margin_share)
-    try:
-        plan = Planner(program, rooms).plan(rooms)
-    except NoRoomError as error:
-        raise _smallest_budget(program, budgets, margin_share, error) from None
-    edits = plan.edits()
-    check(program, edits, {card: room.card_bytes for card, room in rooms.items()})
-    return Fit(plan, edits)
+    state = movable_state(program) if offload_state else []
+    best: tuple[Plan, list[Piece], Streamed | None] | None = None
+    for pieces in _choices(program, state, rooms):
+        streamed = stream(program, pieces) if pieces else None
+        left = {c: dataclasses.replace(r, host_bytes=r.host_bytes - bytes_of(pieces, c)) for c, r in rooms.items()}
+        try:
+            plan = Planner(streamed.program if streamed else program, left).plan(left)
+        except NoRoomError as error:
+            refusal = error, streamed.program if streamed else program
+            continue
+        if best and _cost(plan) >= _cost(best[0]):
+            break
+        best = plan, pieces, streamed
+        if all(own.simulation.seconds <= _GOOD_ENOUGH * own.stock.seconds for own in plan.cards.values()):
+            break
+    if best is None:
+        raise _smallest_budget(refusal[1], budgets, margin_share, refusal[0]) from None
+    edits = best[0].edits()
+    check(best[0].program, edits, {card: room.card_bytes for card, room in rooms.items()})
+    return Fit(best[0], edits, best[1], best[2])
+
+
+def bytes_of(pieces: Sequence[Piece], card: int) -> int:
+    return sum(piece.bytes for piece in pieces if piece.card == card)
+
+
+def _cost(plan: Plan) -> tuple[float, float]:
+    host_excess = sum(max(0, plan.host_bytes(card) - own.room.host_bytes) for card, own in plan.cards.items())
+    return host_excess, max(own.simulation.seconds for own in plan.cards.values())
+
+
+def _choices(program: Program, state: Sequence[Piece], rooms: Mapping[int, Room]) -> Iterator[list[Piece]]:
+    """Ever more of the state, in its order. The last choice is all of it."""
+    sums = [piece for piece in state if piece.loop != NONE]
+    held = {card: program.resident_bytes(card) + bytes_of(sums, card) for card in rooms}
+    last = None
+    for share in (1.0, *_STATE_SHARES):
+        excess = {card: held[card] - share * room.card_bytes for card, room in rooms.items()}
+        pieces = []
+        for piece in state if share < 1 else ():
+            if excess.get(piece.card, 0) > 0:
+                excess[piece.card] -= piece.bytes
+                pieces.append(piece)
+        is_hopeless = share == 1 and state and max(excess.values()) > 0
+        if pieces != last and not is_hopeless:
+            yield pieces
+            last = pieces
 
 
 def _within(budgets: Mapping[int, Room], margin_share: float) -> dict[int, Room]:

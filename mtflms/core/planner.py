@@ -11,7 +11,7 @@ from mtflms.core.edits import Edits, make_edits
 from mtflms.core.order import Order, choose_order
 from mtflms.core.program import NONE, Program
 from mtflms.core.search import Room, best_schedule, leanest_schedule
-from mtflms.core.simulate import Simulation, simulate
+from mtflms.core.simulate import Simulation, host_peak_bytes, simulate
 from mtflms.core.swaps import Gaps, Schedule
 from mtflms.core.timeline import Timeline, build_timelines
 
@@ -40,6 +40,11 @@ class Plan:
     def trips(self, op: int) -> int:
         loop = self.program.ops[op].loop
         return loop.trips if loop else 1
+
+    def host_bytes(self, card: int) -> int:
+        """The most that waits on the host at once, besides state that lives there."""
+        inner = max((plan.host_bytes(card) for plan in self.loops.values()), default=0)
+        return host_peak_bytes(self.cards[card].schedule) + inner
 
     def edits(self) -> Edits:
         schedules = {card: plan.schedule for card, plan in self.cards.items()}

@@ -53,6 +53,7 @@ class Loop(NamedTuple):
     body: Program
     trips: int
     carried: tuple[int, ...]
+    accumulators: tuple[tuple[int, int, int], ...] = ()  # For each carried sum: its input, body result and output.
 
 
 class Op(NamedTuple):

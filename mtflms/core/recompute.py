@@ -145,6 +145,6 @@ class Cuts:
                     stack += sorted(missing)
                 elif stack.pop() in pending:
                     pending.remove(index)
-                    result.append(steps[index]._replace(arrives=(), holds=(), stores=(), again=True))
+                    result.append(steps[index]._replace(arrives=(), holds=(), stores=(), writes=(), again=True))
             result.append(step)
         return dataclasses.replace(self.timeline, steps=result)

@@ -111,6 +111,13 @@ class _Card:
         owner, size = self.program.buffer_of, self.size
         return tuple(dict.fromkeys([owner[tensor] for tensor in tensors if owner[tensor] in size]))
 
+    def _source(self, tensor: int) -> int:
+        """The buffer that a tensor shows, on whichever device. Each load of a variable reads it anew."""
+        program = self.program
+        while (op := program.ops[program.tensors[tensor := program.buffer_of[tensor]].op]).type == RECEIVE:
+            tensor = op.inputs[0]
+        return tensor
+
     def _windows(self, order: Order, predecessors: list[list[int]]) -> tuple[list[int], list[int]]:
         """For each op, the last step that surely ends before it starts, and the first that surely starts after it."""
         step_of = {op: step for step, op in enumerate(self.chain, start=1)}
@@ -129,8 +136,11 @@ class _Card:
         tensors, end = program.tensors, len(self.chain) + 1
         movable = {index for index, own in size.items() if own >= self.large and not tensors[index].stays_because}
         step_of = {op: step for step, op in enumerate(self.chain, start=1)}
-        earliest, latest = self._windows(order, predecessors) if self.unchained else ([], [])
-        arrives, holds, stores = defaultdict(list), defaultdict(list), defaultdict(list)
+        earliest, latest = self._windows(order, predecessors)
+        arrives, holds, stores, writes = (defaultdict[int, list[int]](list) for _ in range(4))
+        for index, op in enumerate(program.ops):
+            if op.writes:  # A writer that is not in this chain may run as soon as the last step that it waits for.
+                writes[earliest[index]] += op.writes
         holds[end] += self._followed(program.results)
         received = {}
         for index in self.unchained:
@@ -155,18 +165,18 @@ class _Card:
             holds[latest[index]].append(buffer)
 
         steps = [Step(NONE), *self._chained_steps(order, step_of, roofline), Step(NONE)]
-        for step in arrives.keys() | holds.keys() | stores.keys():
+        for step in arrives.keys() | holds.keys() | stores.keys() | writes.keys():
             steps[step] = steps[step]._replace(
                 arrives=tuple(arrives[step]),
                 holds=tuple(dict.fromkeys(holds[step])),
                 stores=tuple(dict.fromkeys(stores[step])),
+                writes=tuple(writes[step]),
             )
         return Timeline(steps, size, self.fixed_bytes, frozenset(movable), frozenset(received))
 
     def _chained_steps(self, order: Order, step_of: Mapping[int, int], roofline: Roofline) -> list[Step]:
         program, card = self.program, self.card
         tensors, owner = program.tensors, program.buffer_of
-        unordered_writes = {v for index, op in enumerate(program.ops) if index not in step_of for v in op.writes}
         steps: list[Step] = []
         between = 0.0
         for index in order.ops:
@@ -181,8 +191,10 @@ class _Card:
             small = [
                 tensors[t].bytes for t in op.outputs if t not in makes and owner[t] == t and tensors[t].card == card
             ]
-            variables = tuple([owner[tensor] for tensor in op.inputs if tensors[owner[tensor]].role == "variable"])
-            stays = any(tensors[tensor].stays_because for tensor in makes) or unordered_writes.intersection(variables)
+            variables = tuple(
+                [source for tensor in op.inputs if tensors[source := self._source(tensor)].role == "variable"]
+            )
+            stays = any(tensors[tensor].stays_because for tensor in makes)
             steps.append(
                 Step(
                     index,
@@ -191,7 +203,6 @@ class _Card:
                     op.workspace_bytes + sum(small),  # A repeat would make its small outputs a second time.
                     seconds,
                     variables=variables,
-                    writes=op.writes,
                     repeatable=op.pure and not stays,
                     in_place=op.work.is_in_place,
                     scratch=op.scratch,

@@ -24,6 +24,7 @@ _CALLED = {
     "StatelessIf": ("then_branch", "else_branch"),
 }
 _GROWING = ("StackPush", "TensorArrayWrite", "TensorListPushBack", "TensorListSetItem")
+_SUMS = ("Add", "AddV2")
 _CARRIED = "the loop carries it from one iteration to the next"
 
 
@@ -93,9 +94,19 @@ def _add_frame(builder: Builder, frame: walk.Frame) -> None:
     conditions = {tensor.op for op in body.unordered if op.type in MERGES for tensor in op.inputs}
     entries = tuple(enter for enter in starts if enter in conditions) or tuple(starts)
     site = Site(None, tuple((enter, 0) for enter in frame.enters), entries, tuple(frame.exits), reading)
-    loop = Loop(reading.program, _trips(body.unordered), tuple(carried))
+    loop = Loop(reading.program, _trips(body.unordered), tuple(carried), _frame_accumulators(frame, nexts))
     outputs = [(op.outputs[0], card, NONE) for op, card in zip(frame.exits, cards, strict=True)]
     _add_loop(builder, frame.name, frame.enters, inputs, outputs, loop, site)
+
+
+def _frame_accumulators(frame: walk.Frame, nexts: list[Any]) -> tuple[tuple[int, int, int], ...]:
+    """Each Exit comes from a Switch on a Merge of one Enter and one NextIteration."""
+    found = []
+    for output, exit_op in enumerate(frame.exits):
+        enter, next_op = (tensor.op for tensor in exit_op.inputs[0].op.inputs[0].op.inputs)
+        if _behind_identities(next_op.inputs[0]).op.type in _SUMS:
+            found.append((frame.enters.index(enter), nexts.index(next_op), output))
+    return tuple(found)
 
 
 def _add_while(builder: Builder, op: Any) -> None:
@@ -113,9 +124,14 @@ def _add_while(builder: Builder, op: Any) -> None:
     trips = _trips(
         condition.get_operations(), {own.op: given for own, given in zip(condition.inputs, op.inputs, strict=True)}
     )
-    _add_loop(
-        builder, op.name, [op], inputs, outputs, Loop(reading.program, trips, tuple(carried)), Site(op, body=reading)
+    sums = [at for at in carried if _behind_identities(function.outputs[at]).op.type in _SUMS]
+    loop = Loop(
+        reading.program,
+        trips,
+        tuple(carried),
+        tuple((at, at, output) for output, at in enumerate(carried) if at in sums),
     )
+    _add_loop(builder, op.name, [op], inputs, outputs, loop, Site(op, body=reading))
 
 
 def _add_call(builder: Builder, op: Any) -> None:

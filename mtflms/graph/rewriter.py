@@ -10,7 +10,6 @@ from mtflms.core.program import HOST
 from mtflms.graph import surgery, walk
 from mtflms.graph.reader import Reading
 
-_REGROUPED = ("Add", "AddV2", "AddN", "Sub", "Mul", "Div", "RealDiv")
 _COPIES = {"to_host": "_CopyFromGpuToHost", "to_card": "_CopyFromHostToGpu"}
 
 
@@ -71,12 +70,11 @@ class _Rewriter:
 
     def _add_edge(self, first: Any, then: Any) -> None:
         """See Note [Grappler]."""
-        is_new = first not in walk.inputs_of(then)
         for op in (first, then):
             # Adding zeros is how Mesh TF broadcasts, and Grappler sees to it that they are never made.
-            if (is_new or op.type in _REGROUPED) and op.type != "Fill":
+            if op.type != "Fill":
                 surgery.protect(op)
-        if is_new:
+        if first not in walk.inputs_of(then):
             surgery.add_edge(first, then)
             self.applied.edges.add((first, then))
 

@@ -4,7 +4,7 @@ Note [Grappler]: most of its passes keep the order that control edges give, and 
 - Its memory pass takes tensors that wait on the host for tensors on the card, and adds swaps of its own.
 - Constant folding turns a large mask or block of zeros into a constant, which stays on the card for good.
 - Its arithmetic drops the edges of an op that it simplifies, and regroups sums and products into new ones that wait for
-  nothing. The rewrite marks such ops as not to be removed.
+  nothing. The rewrite marks every op that it orders as not to be removed.
 - XLA clusters and automatic mixed precision replace ops, and with them the buffers that were counted.
 """
 

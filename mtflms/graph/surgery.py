@@ -36,10 +36,12 @@ def new_op(graph: Any, node: Any, inputs: Sequence[Any], after: Sequence[Any] = 
     return op
 
 
-def node_of(op_type: str, name: str, device: str, **types: Any) -> Any:
+def node_of(op_type: str, name: str, device: str, **attrs: Any) -> Any:
+    """Each attribute is a DType or an AttrValue."""
     node = tf.NodeDef(op=op_type, name=name, device=device)
-    for attr, dtype in types.items():
-        node.attr[attr].type = dtype.base_dtype.as_datatype_enum
+    for attr, value in attrs.items():
+        is_type = isinstance(value, tf.DType)
+        node.attr[attr].CopyFrom(tf.AttrValue(type=value.base_dtype.as_datatype_enum) if is_type else value)
     return node
 
 

@@ -16,32 +16,35 @@ from mtflms.graph.op_facts import VARIABLES
 from mtflms.graph.placer import Placer
 
 _MOVERS = frozenset({"Cast", "Split", "SplitV", "Slice", "ConcatV2", "Pack", "Unpack", "Reshape", "Transpose"})
+_SOURCES = VARIABLES | {"RestoreV2"}
 _READS = frozenset({"Identity", "ReadVariableOp"})
 
 
 def move_transfers_to_host(graph: Any, step_ops: Collection[Any], placer: Placer, one_at_a_time: bool) -> None:
     """With `one_at_a_time`, each copy onto a card also waits for the last, for when there is no room for all twice."""
-    previous: dict[int, Any] = {}
+    previous: dict[tuple[int, Any], Any] = {}
     with surgery.editing(graph):
         for op in graph.get_operations():
             if op in step_ops or op not in placer.nodes or op.type not in ("Assign", "AssignVariableOp"):
                 continue
             path = walk.needed_by([op.inputs[1].op], _data_inputs)
-            sources = [other for other in path if other.type in VARIABLES]
-            if not sources or any(other.type not in _MOVERS | _READS | VARIABLES | {"Const"} for other in path):
+            sources = [other for other in path if other.type in _SOURCES]
+            if not sources or any(other.type not in _MOVERS | _READS | _SOURCES | {"Const"} for other in path):
                 continue
             card = placer.card.get(op, 0)
-            if all((placer.card.get(source, 0) == HOST) == (card == HOST) for source in sources):
+            if HOST not in (card, *(placer.card.get(source, 0) for source in sources)):
                 continue
             for other in path:
                 if other.type in _MOVERS and other not in step_ops:
                     surgery.leave_group(other)
                     surgery.set_device(other, surgery.host_of(other.device))
             if one_at_a_time and card != HOST and not _is_initializer(op):
+                # Each saver's ops run together, and so do all of Mesh TF's, but never one's with another's.
+                key = (card, next((source for source in sources if source.type == "RestoreV2"), None))
                 node = surgery.node_of("_CopyFromHostToGpu", "restore", placer.cards[card], T=op.inputs[1].dtype)
-                copy = surgery.new_op(graph, node, [op.inputs[1]], [previous[card]] if card in previous else [])
+                copy = surgery.new_op(graph, node, [op.inputs[1]], [previous[key]] if key in previous else [])
                 surgery.set_input(op, 1, copy.outputs[0])
-                previous[card] = op
+                previous[key] = op
 
 
 def _data_inputs(op: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from tensorflow_estimator.python.estimator.estimator import Estimator
 from mtflms.config import PlacementConfig, SwapConfig
 from mtflms.errors import ConfigError, MtflmsError
 from mtflms.graph.session_options import ask_for_exact_chunks_early
-from mtflms.integrations import failures, gin_saving
+from mtflms.integrations import failures, gin_saving, recovery
 from mtflms.integrations.callers import Caller, calling_estimator
 from mtflms.integrations.hooks import JobHook, step_of
 from mtflms.integrations.job import Job, checked
@@ -58,6 +58,7 @@ def _wrap(model_fn: Any, swap: SwapConfig | None, placement: PlacementConfig | N
     checked(swap, SwapConfig, "swap")
     checked(placement, PlacementConfig, "placement")
     ask_for_exact_chunks_early()
+    recovery.install()
     own_swap, own_placement = swap, placement
     if inner := getattr(model_fn, "_mtflms_wraps", None):
         model_fn, inner_swap, inner_placement = inner
@@ -72,7 +73,7 @@ def _wrap(model_fn: Any, swap: SwapConfig | None, placement: PlacementConfig | N
             return model_fn(*args, **kwargs)
         job = Job.of(tf.get_default_graph())
         is_outermost = not job.swaps
-        job.swaps = True
+        job.swaps = job.is_wrapped = True
         # An outer wrapper runs first. It keeps what it was given, unless it only supplies defaults.
         if overrules:
             job.swap, job.placement = job.swap or own_swap, job.placement or own_placement

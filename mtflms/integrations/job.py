@@ -16,13 +16,13 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.config import PlacementConfig, SwapConfig
 from mtflms.errors import ConfigError, MtflmsError, PlacementError
-from mtflms.findings import Finding
+from mtflms.findings import Finding, gin_flag
 from mtflms.graph import cards as cards_module
 from mtflms.graph import gather, session_options, sessions, walk
 from mtflms.graph.cards import Card, PeakMeter
 from mtflms.graph.lone_fetches import Fetches
 from mtflms.graph.step import Step
-from mtflms.integrations import journal
+from mtflms.integrations import journal, recovery
 from mtflms.integrations.model_facts import ModelFacts
 from mtflms.integrations.no_card import require_a_card
 from mtflms.integrations.swapping import Outcome, swap_step
@@ -30,6 +30,7 @@ from mtflms.placement import ran, work
 from mtflms.placement.slices import slice_findings
 from mtflms.report import terminal
 from mtflms.report.model import Report
+from mtflms.units import format_size, size_to_paste
 
 
 class Job:
@@ -44,6 +45,8 @@ class Job:
         self.report_dir: str | None = None
         self.report: Report = Report()
         self.is_verified = False
+        self.is_wrapped = False  # Whether a wrapper can build the graph again.
+        self.steps_run = 0
         self.has_summary_writer = False
         self._outcome: Outcome | None = None
         self._fetches: Fetches | None = None
@@ -96,7 +99,9 @@ class Job:
             findings += slice_findings(self.model.lowering, cards) if cards else []
             self.report = dataclasses.replace(journal.new_report(), mode=self.model.mode, placement=placement)
             self._judge(findings)
-            outcome = swap_step(step, reading, context, cards, swap, self.model, session)
+            outcome = swap_step(
+                step, reading, context, cards, swap, self.model, session, recovery.margin_share(self.report_dir)
+            )
         self._outcome, self._fetches = outcome, Fetches(step, outcome.applied.edges)
         self.report = dataclasses.replace(
             self.report,
@@ -112,14 +117,39 @@ class Job:
         if self._fetches is None:
             return stock_run(options, metadata)
         ops = self._fetches.ops_of(fetches)
-        if not self._fetches.is_step(ops) or self.is_verified:
-            return stock_run(options, metadata)
+        is_step = self._fetches.is_step(ops)
+        try:
+            if is_step and not self.is_verified:
+                results = self._run_and_verify(stock_run, ops, options, metadata)
+            else:
+                results = stock_run(options, metadata)
+        except tf.errors.OpError as error:
+            if self.swap and self.swap.enabled and self.report.devices and recovery.is_card_full(error):
+                self._advise_on(error)
+            raise
+        self.steps_run += is_step
+        return results
+
+    def _advise_on(self, error: Any) -> None:
+        """The error keeps its type, for programs that catch it, and gains the budget to try."""
+        budget_bytes = min(device.budget_bytes or 0 for device in self.report.devices)
+        fix = gin_flag("SwapConfig.budget", size_to_paste(0.8 * budget_bytes))
+        message = f"The card had less room than the plan's budget of {format_size(budget_bytes)}."
+        self.report = dataclasses.replace(
+            self.report, findings=(Finding("device_oom", "fatal", message, fix), *self.report.findings)
+        )
+        self._publish([])
+        error._message += f"\nmtflms: {message} Try {fix}"
+        error.mtflms_job = self
+
+    def _run_and_verify(self, stock_run: Callable[..., Any], ops: frozenset[Any], options: Any, metadata: Any) -> Any:
         wanted = options is not None and options.output_partition_graphs
         asking = tf.RunOptions(output_partition_graphs=True)
         asking.MergeFrom(options or tf.RunOptions())
         metadata = tf.RunMetadata() if metadata is None else metadata
         results = stock_run(asking, metadata)
         self.is_verified = True
+        recovery.remember_margin(self.report_dir)
         with self._reporting_failure():
             self._verify(metadata.partition_graphs, ops)
         if not wanted:

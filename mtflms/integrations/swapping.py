@@ -11,6 +11,7 @@ from mtflms.config import SwapConfig
 from mtflms.core import fit
 from mtflms.core.costs import ASSUMED_ROOFLINE
 from mtflms.core.planner import NoRoomError
+from mtflms.core.program import NONE
 from mtflms.core.search import Room
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding
@@ -19,9 +20,11 @@ from mtflms.graph.cards import Card
 from mtflms.graph.placer import Placer
 from mtflms.graph.reader import Context, Reading
 from mtflms.graph.rewriter import Applied, apply_edits
+from mtflms.graph.state import move_state
 from mtflms.graph.step import Step
 from mtflms.graph.transfers import move_transfers_to_host
 from mtflms.integrations import no_room
+from mtflms.integrations.host_memory import HostMemory
 from mtflms.integrations.model_facts import ModelFacts
 from mtflms.report import describe
 from mtflms.report.model import Device
@@ -50,6 +53,7 @@ def swap_step(
     swap: SwapConfig | None,
     model: ModelFacts,
     session: tuple[str, Any] | None,
+    margin_share: float,
 ) -> Outcome:
     """With no `swap`, or one that is not enabled, the graph is only described."""
     program, dimensions = reading.program, model.dimensions()
@@ -68,25 +72,38 @@ def swap_step(
     if swap is None or not swap.enabled or not cards:
         return as_it_is("disabled" if swap and cards else "not_planned")
     findings = gather.doubts(step, context, swap, model.features, model.mode == "train")
-    if not reading.has_pins and fit.fits_in_any_order(program, budgets):
+    if not reading.has_pins and fit.fits_in_any_order(program, budgets, margin_share):
         return as_it_is("left_alone", findings)
     if refused := session_options.forced_by_environment():
         raise ConfigError(refused.message, refused.fix, code=refused.code)
 
     costs = gather.costs_of([cards[n] for n in used], swap, session, min(budgets.values()))
-    rooms = {n: Room(budgets[n], own, swap.recompute) for n, own in zip(used, costs, strict=True)}
+    host = HostMemory.of(step.graph, context.placer, swap)
+    rooms = {
+        n: Room(budgets[n], own, swap.recompute, host.room_bytes / len(used))
+        for n, own in zip(used, costs, strict=True)
+    }
     try:
-        fitted = fit.fit(program, rooms)
+        fitted = fit.fit(program, rooms, margin_share, swap.offload_state)
     except NoRoomError as error:
         raise no_room.refusal(error, cards[error.card], budgets[error.card], swap, model) from None
-    crowded = any(2 * program.resident_bytes(n) > fitted.plan.cards[n].room.card_bytes for n in used)
-    move_transfers_to_host(step.graph, set(step.ops), context.placer, one_at_a_time=crowded)
-    applied = apply_edits(reading, fitted.edits)
     devices = []
     for n in used:
         device = dataclasses.replace(blank[n], margin_bytes=budgets[n] - fitted.plan.cards[n].room.card_bytes)
         device = describe.describe_stock(device, program, n, rooms[n].costs.roofline, dimensions)
-        devices.append(describe.describe_plan(device, fitted.plan, n))
-    return Outcome(
-        "rewritten" if applied.added else "ordered", reading, context.placer, cards, tuple(devices), findings, applied
-    )
+        devices.append(describe.describe_plan(device, fitted.plan, n, fit.bytes_of(fitted.on_host, n)))
+    host.require(sum(device.host_peak_bytes for device in devices))
+
+    reading, applied = _rewrite(step, reading, context.placer, fitted)
+    state = frozenset(program.tensors[piece.index].name for piece in fitted.on_host if piece.loop == NONE)
+    action = "rewritten" if applied.added else "ordered"
+    return Outcome(action, reading, context.placer, cards, tuple(devices), findings, applied, state, host.budget_bytes)
+
+
+def _rewrite(step: Step, reading: Reading, placer: Placer, fitted: fit.Fit) -> tuple[Reading, Applied]:
+    step_ops, plan = set(step.ops), fitted.plan
+    if fitted.streamed:
+        reading = move_state(reading, fitted.streamed, placer, step_ops)
+    crowded = any(2 * plan.program.resident_bytes(card) > own.room.card_bytes for card, own in plan.cards.items())
+    move_transfers_to_host(step.graph, step_ops, placer, one_at_a_time=crowded)
+    return reading, apply_edits(reading, fitted.edits)

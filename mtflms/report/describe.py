@@ -15,7 +15,6 @@ from mtflms.core.estimates import stock_profile
 from mtflms.core.planner import Plan
 from mtflms.core.program import HOST, NONE, RECEIVE, Program
 from mtflms.core.recompute import activation_peak
-from mtflms.core.simulate import host_peak_bytes
 from mtflms.report.model import Device, Span, TensorRow, Timing
 from mtflms.report.scopes import layer_of
 
@@ -67,12 +66,16 @@ def _programs(
             yield from _programs(op.loop.body, card, roofline, inner)
 
 
-def describe_plan(device: Device, plan: Plan, card: int) -> Device:
+def describe_plan(device: Device, plan: Plan, card: int, state_bytes: int = 0) -> Device:
     """Adds the plan to a Device that `describe_stock` has filled in."""
     own = plan.cards[card]
     totals: Counter[str] = Counter()
     changes: dict[str, dict[str, Any]] = {}
     _collect(plan, card, 1, True, totals, changes)
+    for tensor in plan.program.tensors:
+        if tensor.role == "variable" and tensor.card == HOST:
+            reason = "the card cannot keep all of the state, so it lives on the host and is loaded for each use"
+            changes[tensor.name] = {"action": "streamed", "reason": reason, "at_planned_peak": False}
     times, usage = _usage_over_time(plan, card)
     bound, link = _bound(plan, card), own.room.costs.link
     return dataclasses.replace(
@@ -81,7 +84,8 @@ def describe_plan(device: Device, plan: Plan, card: int) -> Device:
         to_host_bytes=totals["to_host"],
         to_device_bytes=totals["to_device"],
         recomputed_bytes=totals["recomputed"],
-        host_peak_bytes=totals["host"],
+        host_state_bytes=state_bytes,
+        host_peak_bytes=state_bytes + plan.host_bytes(card),
         timing=Timing(
             own.stock.seconds,
             own.simulation.seconds,
@@ -119,7 +123,6 @@ def _collect(
     totals["to_host"] += trips * sum(size[send.buffer] for send in schedule.sends)
     totals["to_device"] += trips * sum(size[load.buffer] for load in schedule.loads)
     totals["recomputed"] += trips * sum(size[buffer] for buffer in repeated)
-    totals["host"] += host_peak_bytes(schedule)
 
     peak, split = int(schedule.usage.argmax()), activation_peak(own.stock)
     made = {buffer: at for at, step in enumerate(own.stock.steps) for buffer in step.makes + step.arrives}
@@ -136,8 +139,6 @@ def _collect(
             reason = "too small to be worth a copy"
         if buffer in schedule.timeline.on_host:
             action, reason = "streamed", f"it lives on the host, and is loaded {_times(loaded[buffer])} a step"
-            source = program.tensors[program.buffer_of[program.ops[tensor.op].inputs[0]]]
-            kind = "variable" if source.role == "variable" and source.card == HOST else kind
         elif buffer in repeated:
             action, reason = (
                 "recomputed",
