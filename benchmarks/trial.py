@@ -124,7 +124,7 @@ class Trial:
 
 
 def race(contender: Trial, stock: Trial, timed_steps: int = 4) -> float | None:
-    """Returns the slowdown, from steps taken in turn with those of a warm stock Trial; None if it runs out of memory."""
+    """Returns the slowdown, from steps taken in turn with a warm stock Trial's; None if it runs out of memory."""
     try:
         with contender:
             contender.step(WARM_UP_STEPS)

@@ -22,16 +22,18 @@ _GUESSES = 4
 _UNSPLIT_BYTES = 128 << 20
 _UNBOUNDED = 1 << 60
 _COMMON_SHARE = 0.8
+_COMMON_REQUESTS = 1.75
+_CRUMB_BYTES, _CRUMB_CHANCE, _CRUMB_STEPS = 256, 0.1, 40  # Stand-ins for the small buffers that no step lists.
 _CARRIED_BYTES = 1 << 16
 
 
 def headroom(timeline: Timeline, card_bytes: int) -> np.ndarray:
-    """The bytes to leave free at each step: enough for the common large request, and for the step's own largest."""
+    """The bytes to leave free at each step: enough for a few of the common large requests, and for the step's own largest."""
     size = timeline.size
     largest = np.array([size[step.makes[0]] if step.makes else 0 for step in timeline.steps])
     ascending = np.sort(largest)
     common = ascending[np.searchsorted(np.cumsum(ascending), _COMMON_SHARE * ascending.sum())]
-    spare = np.maximum(largest // 2, common) + int(0.04 * (card_bytes - timeline.fixed_bytes))
+    spare = np.maximum(largest // 2, int(_COMMON_REQUESTS * common)) + int(0.04 * (card_bytes - timeline.fixed_bytes))
     # No hole that tensors leave can hold a workspace that dwarfs them all, so its room stays clear for the whole step.
     pieces = np.array([max(step.scratch, default=0) for step in timeline.steps])
     return spare + pieces.max() - pieces if pieces.max() > 2 * largest.max() else spare
@@ -147,10 +149,14 @@ class _Events:
         carried: dict[int, list[tuple[int, int] | None]] = defaultdict(list)
         for _ in range(2 if sum(size[buffer] for buffer in steps[-1].holds) > _CARRIED_BYTES else 1):
             blocks: dict[int, tuple[int, int] | None] = {}
-            released = defaultdict(list)
+            released: dict[int, list[tuple[int, int] | None]] = defaultdict(list)
             for position, step in enumerate(steps):
                 for block in released.pop(position, ()):
                     arena.give(block)
+                if guess and chance.random() < _CRUMB_CHANCE:
+                    released[min(position + chance.randint(1, _CRUMB_STEPS), len(steps))].append(
+                        arena.take(_CRUMB_BYTES)
+                    )
                 dying = self.dying.get(position, ())
                 twin = self.twins.get(position)
                 for buffer in self.requests[position]:
@@ -176,3 +182,5 @@ class _Events:
                         released[chance.randint(position + 1, fence) if guess > 1 else fence].append(block)
                     else:
                         arena.give(block)
+            for block in released[len(steps)]:
+                arena.give(block)

@@ -67,9 +67,9 @@ def stock_profile(program: Program, card: int, roofline: Roofline) -> Profile:
             last_read[program.buffer_of[tensor]] = max(at, last_read.get(program.buffer_of[tensor], 0))
     values = {buffer: tensor for buffer, tensor in program.buffers_on(card) if tensor.role == "value"}
     change = np.zeros(len(order) + 1, dtype=np.int64)
-    for buffer, tensor in values.items():
-        change[position[tensor.op]] += tensor.bytes
-        change[last_read[buffer] + 1] -= tensor.bytes
+    for buffer, value in values.items():
+        change[position[value.op]] += value.bytes
+        change[last_read[buffer] + 1] -= value.bytes
     usage = program.resident_bytes(card) + np.cumsum(change[:-1])
     seconds = np.zeros(len(order))
     for at, index in enumerate(order):

@@ -136,7 +136,7 @@ def _evict(gaps: Gaps, usage: np.ndarray, limit: np.ndarray, clock: np.ndarray, 
     in_seconds = costs.to_card_seconds(0) + size / costs.link.to_card_bytes_per_second
     out_seconds[[gap.made == NONE or (gap.buffer, gap.made) in gaps.stores for gap in useful]] = 0
     is_open = np.ones(len(useful), dtype=bool)
-    chosen = []
+    chosen: list[int] = []
     excess = usage - limit
     while excess[worst := int(np.argmax(excess))] > 0:
         options = np.flatnonzero(is_open & (left < worst) & (back > worst))
@@ -207,7 +207,7 @@ def _place_copies(
             if value in finished:
                 lingering[value] = index
                 lingering_bytes += size[value[0]]
-        postponed = []
+        postponed: list[tuple[_Gap, float]] = []
         while queue and (queue[0][0].back <= index or queue[0][1] <= times[index + 1]) and len(postponed) < _LOOKAHEAD:
             gap, _ = entry = queue.popleft()
             value, need = (gap.buffer, gap.made), size[gap.buffer]

@@ -9,11 +9,11 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
 
 from mtflms.core.estimates import worst_order_bytes
-from mtflms.core.program import HOST, NONE, Loop, Op, Work
+from mtflms.core.program import HOST, NONE, Loop, Op, Program, Work
 from mtflms.graph import walk
-from mtflms.graph.op_facts import MERGES, SWITCHES, VARIABLES
+from mtflms.graph.op_facts import MERGES, SWITCHES, VARIABLES, Shape
 from mtflms.graph.reader import Builder, Context, Reading, Site
-from mtflms.graph.shapes import infer_shapes
+from mtflms.graph.shapes import infer_shapes, static_shape
 from mtflms.graph.step import Step
 
 _WHILES = ("While", "StatelessWhile")
@@ -147,8 +147,20 @@ def _add_call(builder: Builder, op: Any) -> None:
     for tensor, result in zip(op.outputs, largest.program.results, strict=True):
         builder.context.shapes.setdefault(tensor.ref(), largest.program.tensors[result].shape)
     cards = [largest.program.tensors[result].card for result in largest.program.results]
+    for reading in readings:
+        for position, result in enumerate(reading.program.results):
+            if size_bytes := _wrapped_bytes(reading.program, result):
+                builder.context.wrapped_bytes[op.outputs[position].ref()] = size_bytes
+                cards[position] = reading.program.tensors[result].card
     outputs = [(tensor, own, NONE) for tensor, own in zip(op.outputs, cards, strict=True)]
     _add_loop(builder, op.name, [op], inputs, outputs, Loop(largest.program, 1, ()), Site(op), first)
+
+
+def _wrapped_bytes(program: Program, result: int) -> int:
+    """A branch hands its activations to its gradient in optionals, which keep them on the card until then."""
+    op = program.ops[program.tensors[program.buffer_of[result]].op]
+    held = [program.tensors[program.buffer_of[tensor]] for tensor in op.inputs if op.type == "OptionalFromValue"]
+    return sum(tensor.bytes for tensor in held if tensor.card != HOST)
 
 
 def _function(op: Any, attr: str, cached_as: str, arguments: Sequence[Any]) -> Any:
@@ -172,12 +184,26 @@ def _read_function(
     known = {
         t.ref(): builder.tensors[s].shape for t, s in arguments if builder.tensors[s].bytes and t.dtype != tf.resource
     }
+    for tensor, source in arguments:
+        if tensor.dtype == tf.resource and builder.operands[source].bytes:
+            known |= _shapes_read_from(tensor, builder.operands[source].shape)
     context.shapes.update(infer_shapes(function, ops, known))
     body = Builder(function, context, _awaited(ops).union(targets), context.placer.card.get(call, builder.default_card))
     for position, (tensor, source) in enumerate(arguments):
         _add_argument(body, tensor, builder, source, position in carried)
     _add_members(body, walk.split_into_frames([op for op in ops if op not in body.op_index]))
     return body.finish(targets, function.outputs)
+
+
+def _shapes_read_from(handle: Any, shape: Shape) -> dict[Any, Shape]:
+    """A function's definition does not say how large the variable behind a handle is."""
+    shapes = {}
+    for op in handle.consumers():
+        if op.type == "ReadVariableOp":
+            shapes[op.outputs[0].ref()] = shape
+        elif op.type == "ResourceGather" and (indices := static_shape(op.inputs[1])) is not None:
+            shapes[op.outputs[0].ref()] = (*indices, *shape[1 + op.get_attr("batch_dims") :])
+    return shapes
 
 
 def _trips(condition: Any, outer: dict[Any, Any] | None = None) -> int:

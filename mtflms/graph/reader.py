@@ -67,6 +67,7 @@ class Context:
     placer: Placer
     exclude: Sequence[re.Pattern[str]] = ()
     shapes: dict[Any, Shape] = field(default_factory=dict)
+    wrapped_bytes: dict[Any, int] = field(default_factory=dict)  # What a variant holds, by `tensor.ref()`.
     matched: set[str] = field(default_factory=set)
     unsized: list[Any] = field(default_factory=list)
     unbounded: list[Any] = field(default_factory=list)
@@ -110,7 +111,7 @@ class Builder:
         if shape is None:
             shape = self.context.shapes.get(tensor.ref())
         if tensor.dtype.name in _OPAQUE_TYPES:
-            return Operand(shape or (), 0)
+            return Operand(shape or (), self.context.wrapped_bytes.get(tensor.ref(), 0))
         if shape is None:
             # Batch norm's last output is a reserve that has no shape, and next to no bytes.
             if card != HOST and (tensor.op.type, tensor.value_index) != ("FusedBatchNormV3", 5):
@@ -122,8 +123,8 @@ class Builder:
         """Adds an output of the op that is added next."""
         index = self._index[id(tensor)] = len(self.tensors)
         dtype = tensor.dtype.base_dtype.name
-        if dtype == "int32":
-            fields.setdefault("stays_because", "int32 tensors are never moved")
+        if dtype in ("int32", "variant"):
+            fields.setdefault("stays_because", f"{dtype} tensors are never moved")
         fields.setdefault("bytes", aligned(operand.bytes))
         self.tensors.append(Tensor(tensor.name, len(self.ops), card, shape=operand.shape, dtype=dtype, **fields))
         self.tf_tensors.append(tensor)

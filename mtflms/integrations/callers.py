@@ -20,6 +20,7 @@ class Caller(NamedTuple):
     features: Any = None
     method: str = ""
     is_export: bool = False
+    metric_updates: Any = None
 
     @property
     def report_dir(self) -> str | None:
@@ -48,6 +49,7 @@ def calling_estimator() -> Caller:
             found.get("features") if caller.features is None else caller.features,
             method,
             caller.is_export or method == _EXPORTING,
+            caller.metric_updates or found.get("update_op"),
         )
         if method in ("train", "evaluate", "predict", _EXPORTING):
             break

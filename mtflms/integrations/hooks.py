@@ -16,12 +16,13 @@ from mtflms.report.scalars import scalars
 
 
 def step_of(graph: Any, spec: Any) -> Step:
-    """What Estimator fetches for a spec. With none, or with metrics that are still to be made, structure decides."""
+    """What Estimator fetches for a spec. With no Estimator, structure decides."""
     if spec is not None and spec.mode == "infer":
         return Step.of(spec.predictions, graph)
     if spec is not None and spec.mode == "train":
         return Step.of([spec.train_op, spec.loss], graph)
-    return Step.of(find_update(graph), graph).with_losses()
+    # An evaluation's fetches are made after its spec, and its graph may hold a train op that is never run.
+    return Step.of(calling_estimator().metric_updates or find_update(graph), graph).with_losses()
 
 
 class JobHook(tf.train.SessionRunHook):

@@ -111,7 +111,7 @@ class Job:
             planning_seconds=time.perf_counter() - started,
         )
         self._publish(outcome.findings)
-        terminal.print_plan(self.report)
+        terminal.print_plan(journal.without_noted(self.report))
 
     def run(self, stock_run: Callable[..., Any], fetches: Any, options: Any, metadata: Any) -> Any:
         if self._fetches is None:

@@ -28,6 +28,11 @@ def note(finding: Finding) -> None:
         terminal.print_findings([finding])
 
 
+def without_noted(report: Report) -> Report:
+    """Returns `report` less the findings that `note` has printed already."""
+    return dataclasses.replace(report, findings=tuple(f for f in report.findings if f not in _early_findings))
+
+
 def new_report() -> Report:
     """Starts a report with the versions, the command, the Gin config and the findings so far."""
     versions = {"mtflms": __version__, "python": platform.python_version()}

@@ -23,7 +23,7 @@ class ModelFacts:
 
     @classmethod
     def of(cls, spec: Any, features: Any = None, labels: Any = None) -> ModelFacts:
-        named = {}
+        named: dict[Any, Any] = {}
         for default, group in (("features", features), ("labels", labels)):
             named.update(group if isinstance(group, Mapping) else {default: group})
         lowerings = [hook._lowering for hook in hooks_of(spec) if hasattr(hook, "_lowering")]
