@@ -12,7 +12,7 @@ from mtflms.errors import ConfigError
 from mtflms.findings import gin_flag
 from mtflms.units import format_size, parse_bandwidth, parse_size
 
-_PERCENTAGE = re.compile(r"\s*(\d+(?:\.\d*)?)\s*%\s*", re.ASCII)
+_PERCENTAGE = re.compile(r"\s*([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*%\s*")
 
 
 def _is_auto(value: object) -> bool:

@@ -18,7 +18,7 @@ _MARKS = (
 )
 
 
-def detect_encoding(head: bytes) -> str:
+def detect_encoding(head: bytes, is_whole: bool = False) -> str:
     """Names the codec for a file that starts with `head`: UTF-8, -16 or -32, else Windows' own."""
     for mark, encoding in _MARKS:
         if head.startswith(mark):
@@ -27,7 +27,7 @@ def detect_encoding(head: bytes) -> str:
     if max(even, odd) > len(head) // 4 and min(even, odd) <= max(even, odd) // 8:
         return "utf-16-le" if odd > even else "utf-16-be"
     try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
+        codecs.getincrementaldecoder("utf-8")().decode(head, final=is_whole)
     except UnicodeDecodeError:
         return "cp1252"
     return "utf-8"
@@ -43,7 +43,7 @@ def read_text(path: str | Path, limit_bytes: int = 16 * MIB) -> str:
     if len(data) > limit_bytes:
         raise ConfigError(f"{path} is larger than the limit of {format_size(limit_bytes)}.", "Check the path.")
     try:
-        text = data.decode(detect_encoding(data))
+        text = data.decode(detect_encoding(data, is_whole=True))
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from fractions import Fraction
 
 from mtflms.errors import ConfigError
 
@@ -21,12 +22,13 @@ _UNITS = {"": 1, "b": 1} | {
 
 def _bytes_in(value: object) -> int | None:
     if isinstance(value, str):
-        match = _QUANTITY.fullmatch(value.strip().lower())
+        match = _QUANTITY.fullmatch(" ".join(value.lower().split()))
         if not match or match[2] not in _UNITS:
             return None
-        value = float(match[1]) * _UNITS[match[2]]
-        if not match[2] and not value.is_integer():
+        amount = Fraction(match[1]) * _UNITS[match[2]]
+        if not match[2] and amount.denominator > 1:
             return None
+        value = int(amount)
     elif isinstance(value, float) and not value.is_integer():
         return None
     if isinstance(value, bool) or not isinstance(value, int | float):
@@ -47,6 +49,8 @@ def parse_size(value: object, name: str, also: str = "") -> int:
 
 def parse_bandwidth(value: object, name: str) -> float:
     """Returns the bytes a second in a number, or in text such as '12GB/s'."""
+    if isinstance(value, float) and MIB <= value <= MAX_BYTES:  # A small fraction was meant as GB/s.
+        return value
     speed = _bytes_in(re.sub(r"(?i)\s*/\s*s\s*$", "", value) if isinstance(value, str) else value)
     if speed is None:
         raise ConfigError(f"{name} is {value!r}, which is not a speed.", "Give bytes a second, such as '12GB/s'.")
