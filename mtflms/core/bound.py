@@ -42,7 +42,7 @@ def _bound_at(split: int, timeline: Timeline, room: Room) -> Bound:
     before = sum(step.seconds for step in timeline.steps[: split + 1])
     out_rate, in_rate = link.to_host_bytes_per_second, link.to_card_bytes_per_second
     best = Bound(0.0, "compute")
-    spare = room.card_bytes - timeline.fixed_bytes
+    spare = room.card_bytes - timeline.fixed_bytes - timeline.steps[split].workspace_bytes
     low = min(cuts.price_range() or (1 / out_rate,))
     for price in np.geomspace(min(low, 1 / out_rate), 1 / out_rate, _PRICES if low < 1 / out_rate else 1):
         extra = cuts.solve(price)[1] - price * (spare + out_rate * before)
