@@ -1,0 +1,93 @@
+"""Holds each package to what it may import. Imports inside functions count too."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.processes import ROOT
+
+PACKAGE = ROOT / "mtflms"
+BASE = {"errors", "files", "findings", "units", "version"}
+BELOW_INTEGRATIONS = {"config", "compat", "core", "doctor", "graph", "placement", "report"}
+MAY_IMPORT = {
+    **dict.fromkeys(BASE, BASE),
+    "config": BASE,
+    "softgpu": set(),
+    "core": BASE,
+    "compat": BASE,
+    "doctor": BASE | {"report"},
+    "report": BASE | {"core"},
+    "graph": BASE | {"config", "core"},
+    "placement": BASE | {"core", "graph", "report"},
+    "convert": BASE | {"compat"},
+    "integrations": BASE | BELOW_INTEGRATIONS,
+    "tflms": BASE | BELOW_INTEGRATIONS | {"integrations"},
+    "tune": BASE | BELOW_INTEGRATIONS | {"integrations"},
+    "verify": BASE | BELOW_INTEGRATIONS | {"integrations"},
+    "__init__": BASE | {"compat", "config", "integrations"},
+    "__main__": {"cli"},
+}
+TENSORFLOW = {"tensorflow", "tensorflow_estimator", "tensorflow_text", "keras", "mesh_tensorflow", "t5", "seqio"}
+
+
+def imports_in(source, package):
+    """Dotted names, with each name of a `from` import added to its module."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parents = package[: len(package) - node.level + 1] if node.level else ()
+            yield from (".".join(filter(None, [*parents, node.module, alias.name])) for alias in node.names)
+
+
+def imports_of(layer):
+    paths = sorted((PACKAGE / layer).rglob("*.py")) or sorted(PACKAGE.glob(f"{layer}.py"))
+    return [
+        (str(path.relative_to(ROOT)), name.split("."))
+        for path in paths
+        for name in imports_in(path.read_text(encoding="utf-8"), path.relative_to(ROOT).parent.parts)
+    ]
+
+
+def test_every_form_of_import_is_seen():
+    source = "import a.b\nfrom mtflms import cli\ndef f():\n    from ..graph import walk\n    from . import order"
+    assert set(imports_in(source, ("mtflms", "core"))) == {
+        "a.b",
+        "mtflms.cli",
+        "mtflms.graph.walk",
+        "mtflms.core.order",
+    }
+
+
+@pytest.mark.parametrize(
+    "layer",
+    sorted({path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")} - {"cli"}),
+)
+def test_a_layer_imports_only_those_below_it(layer):
+    assert layer in MAY_IMPORT, "a new layer needs its row"
+    allowed = MAY_IMPORT[layer] | {layer}
+    assert not [
+        (path, name) for path, name in imports_of(layer) if name[0] == "mtflms" and allowed.isdisjoint(name[1:2])
+    ]
+
+
+@pytest.mark.parametrize("layer", ["core", "report", "doctor", *sorted(BASE)])
+def test_plain_layers_import_neither_tensorflow_nor_gin(layer):
+    assert not [(path, name) for path, name in imports_of(layer) if name[0] in TENSORFLOW | {"gin"}]
+
+
+def test_core_needs_only_numpy_and_scipy():
+    assert {name[0] for _, name in imports_of("core")} - sys.stdlib_module_names == {"mtflms", "numpy", "scipy"}
+
+
+def test_importing_the_package_and_its_plain_layers_does_not_load_tensorflow():
+    modules = "mtflms, mtflms.cli.main, mtflms.core.fit, mtflms.doctor, mtflms.report.store"
+    code = f"import sys, {modules}; mtflms.SwapConfig(); print(*sys.modules)"
+    child = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True, timeout=120
+    )
+    loaded = set(child.stdout.split())
+    assert "mtflms.config" in loaded
+    assert not loaded & TENSORFLOW
