@@ -38,7 +38,7 @@ def _idle_gaps(timeline):
     for at, step in enumerate(timeline.steps):
         for buffer in step.reads:
             usage[last[buffer] + 1 : at + 1] += timeline.size[buffer]
-            if at - last[buffer] > 1:
+            if at - last[buffer] > 1 and buffer in timeline.movable:
                 gaps.append((buffer, made[buffer], last[buffer], at))
             last[buffer] = at
         for buffer in step.makes:
