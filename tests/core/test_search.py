@@ -20,6 +20,7 @@ from tests.core.exact import fastest_seconds
 from tests.core.programs import costs
 
 SEEDS = range(40)
+# For these seeds. A schedule that no repair gets past the allocator falls back to the leanest, which can be far slower.
 WORST_FACTOR, MEAN_FACTOR = 1.5, 1.05
 
 
@@ -60,11 +61,11 @@ def factor(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_planner_is_near_the_best_schedule(seed):
-    assert factor(seed) <= WORST_FACTOR
+    assert 1 - 1e-9 <= factor(seed) <= WORST_FACTOR
 
 
 def test_the_planner_is_nearer_on_average():
-    assert 0.99 <= statistics.mean(map(factor, SEEDS)) <= MEAN_FACTOR
+    assert statistics.mean(map(factor, SEEDS)) <= MEAN_FACTOR
 
 
 @functools.cache
