@@ -1,0 +1,40 @@
+"""The cache of a card's costs."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+from mtflms.graph import calibration, cards, probes
+from tests.graph import models
+from tests.graph.child import Child
+
+child = Child("256MiB")
+DAMAGE = {
+    "cut short": lambda text: text[: len(text) // 2].encode(),
+    "binary": lambda text: b"\xff\x00\xfe" * 99,
+    "a figure missing": lambda text: json.dumps(dict(list(json.loads(text).items())[1:])).encode(),
+    "not numbers": lambda text: json.dumps(dict.fromkeys(json.loads(text), float("nan"))).encode(),
+}
+
+
+@child.cases(DAMAGE)
+def rebuilt(damage):
+    config = models.on_cards("0")
+    (card,) = cards.open_cards("", config)
+    contents = {
+        "roofline": json.dumps(dict.fromkeys(("launch", *probes.KINDS), 1e-12)),
+        "link-1": json.dumps({"to_host": 1e9, "to_card": 1e9}),
+    }
+    with mock.patch.object(calibration, "cache_dir", Path.cwd):
+        paths = {name: calibration._path(name, card) for name in contents}
+        for name, path in paths.items():
+            path.write_bytes(DAMAGE[damage](contents[name]))
+        calibration.roofline_of(card, "", config, card.limit_bytes)
+        calibration.link_of([card], "", config, card.limit_bytes)
+    return [(json.loads(contents[name]), json.loads(path.read_text())) for name, path in paths.items()]
+
+
+def test_a_damaged_file_is_measured_and_written_again(rebuilt):
+    for before, after in rebuilt:
+        assert after.keys() == before.keys()
+        assert all(value > 0 for value in after.values())
