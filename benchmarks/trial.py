@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -15,6 +15,7 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 import mtflms
 from benchmarks import workloads
+from benchmarks.run import CARD_MIB
 from benchmarks.workloads import Workload
 from mtflms import softgpu
 
@@ -49,40 +50,61 @@ def make_reference(train_op: Any) -> None:
             op._set_attr("parallel_iterations", tf.AttrValue(i=1))
 
 
+class Cards(NamedTuple):
+    indices: tuple[int, ...]
+    mib: int
+
+    def config(self) -> Any:
+        config = tf.ConfigProto(allow_soft_placement=True)
+        config.gpu_options.visible_device_list = ",".join(map(str, self.indices))
+        config.gpu_options.per_process_gpu_memory_fraction = self.mib / CARD_MIB
+        config.gpu_options.experimental.disallow_retry_on_allocation_failure = True  # Any wait for memory is a failure.
+        return config
+
+
+_unopened = itertools.count()
+
+
+@functools.cache
+def _cards_of(mib: int, count: int) -> Cards:
+    return Cards(tuple(itertools.islice(_unopened, count)), mib)
+
+
+def cards_of(mib: int, count: int = 1) -> Cards:
+    """A card keeps the size with which it is first opened, so each size gets cards of its own."""
+    return _cards_of(mib, count)
+
+
 @dataclass
 class Trial:
-    """With no `swap`, the graph is stock's. `cards` are indices of software cards."""
+    """With no `swap`, the graph is stock's."""
 
     workload: Workload
-    cards: Sequence[int]
+    cards: Cards
     link_mbps: float = 0
     swap: Any = None
     grappler_swaps: bool = False
-    is_reference: bool = True
     losses: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
-    host_peak_bytes: int = 0
-    wait_ns: int = 0
     report: Any = None
     resident_bytes: int = 0
-    failure: str = ""
 
-    def __enter__(self) -> Trial:
+    def build(self) -> tuple[Any, list[Any]]:
+        """Returns a new graph, and its train op, loss, initializer and copy to the slices."""
         graph_def, names = _built(self.workload)
         with tf.Graph().as_default() as graph:
             tf.import_graph_def(graph_def, name="")
-        train_op, loss, initializer, to_slices = map(graph.as_graph_element, names)
-        self._fetches = [train_op, loss]
-        config = tf.ConfigProto(allow_soft_placement=True)
-        config.gpu_options.visible_device_list = ",".join(map(str, self.cards))
-        config.gpu_options.experimental.disallow_retry_on_allocation_failure = True  # Any wait for memory is a failure.
+        return graph, list(map(graph.as_graph_element, names))
+
+    def __enter__(self) -> Trial:
+        graph, (train_op, loss, initializer, to_slices) = self.build()
+        self._fetches, config = [train_op, loss], self.cards.config()
         softgpu.set_link_speed(self.link_mbps)
         if self.swap:
             self.report = mtflms.rewrite(self._fetches, self.swap, session_config=config)
         else:
-            if self.is_reference:
-                make_reference(train_op)
+            make_reference(train_op)
             if not self.grappler_swaps:
                 config.graph_options.rewrite_options.memory_optimization = RewriterConfig.MANUAL
         self._session = tf.Session(graph=graph, config=config)
@@ -105,10 +127,9 @@ class Trial:
             start = time.perf_counter()
             self.losses.append(float(self._session.run(self._fetches)[1]))
             self.seconds.append(time.perf_counter() - start)
-            stats = [softgpu.stats(card) for card in self.cards]
+            stats = [softgpu.stats(card) for card in self.cards.indices]
             self.peak_bytes = max(self.peak_bytes, *(card.peak_bytes for card in stats))
             self.resident_bytes = max(card.bytes_in_use for card in stats)
-            self.wait_ns += sum(card.memory_wait_ns for card in stats)
         return self
 
     @property
@@ -131,7 +152,6 @@ def race(contender: Trial, stock: Trial, timed_steps: int = 4) -> float | None:
             for _ in range(timed_steps):
                 contender.step()
                 stock.step()
-    except (tf.errors.ResourceExhaustedError, tf.errors.InternalError, mtflms.DoesNotFitError) as error:
-        contender.failure = str(error)
+    except (tf.errors.ResourceExhaustedError, tf.errors.InternalError, mtflms.DoesNotFitError):
         return None
     return contender.fastest_seconds / min(stock.seconds[-timed_steps:])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mtflms.core.edits import Edits, NewOp
 from mtflms.core.program import HOST
 from mtflms.graph import surgery, walk
 from mtflms.graph.reader import Reading
+from mtflms.graph.rehoming import rehome_variables
 
 _COPIES = {"to_host": "_CopyFromGpuToHost", "to_card": "_CopyFromHostToGpu"}
 
@@ -31,7 +32,8 @@ class Applied:
 def apply_edits(reading: Reading, edits: Edits, applied: Applied | None = None) -> Applied:
     applied = applied or Applied()
     with surgery.editing(reading.graph):
-        _Rewriter(reading, applied).apply(edits)
+        sites = rehome_variables(reading, (op for chain in edits.chains.values() for op in chain[:-1]))
+        _Rewriter(replace(reading, sites=sites), applied).apply(edits)
     return applied
 
 

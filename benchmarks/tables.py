@@ -1,0 +1,174 @@
+"""Each function measures one table of docs/benchmarks.md, in a process with software cards, and returns its rows."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+import mtflms
+from benchmarks import commands, plot, workloads
+from benchmarks.trial import COMPARED_STEPS, LINKS, Trial, cards_of, race
+from benchmarks.workloads import MINI, NAMED, Workload
+from mtflms import softgpu
+from mtflms.units import MIB
+
+Rows = list[list[str]]
+_LARGE_MIB = 6000
+_RUN = ["card", "link", "slowdown", "predicted", "lower bound", "time: predicted / measured", "peak", "predicted peak"]
+_RUN += ["to host", "recomputed", "same results"]
+
+
+def _mib(size_bytes: float) -> str:
+    return f"{size_bytes / MIB:,.0f}"
+
+
+def _yes(is_so: bool) -> str:
+    return "yes" if is_so else "**no**"
+
+
+def _stock(workload: Workload) -> Trial:
+    return Trial(workload, cards_of(_LARGE_MIB, workload.cards))
+
+
+def _ours(stock: Trial, card_mib: int, link: str, timed_steps: int = 3, **settings: Any) -> tuple[Trial, float | None]:
+    speed = stock.link(link) if link in LINKS else 0
+    trial = Trial(stock.workload, cards_of(card_mib, stock.workload.cards), speed, mtflms.SwapConfig(**settings))
+    return trial, race(trial, stock, timed_steps)
+
+
+def _row(stock: Trial, trial: Trial, link: str, slowdown: float | None) -> list[str]:
+    row = [" x ".join([str(len(trial.cards.indices))] * (len(trial.cards.indices) > 1) + [str(trial.cards.mib)]), link]
+    if slowdown is None:
+        return [*row, "**fails**", *[""] * (len(_RUN) - 3)]
+    device = trial.report.devices[0]
+    timing = device.timing
+    ratios = (
+        slowdown,
+        timing.predicted_seconds / timing.unswapped_seconds,
+        timing.lower_bound_seconds / timing.unswapped_seconds,
+    )
+    sizes = (trial.peak_bytes, device.predicted_peak_bytes, device.to_host_bytes, device.recomputed_bytes)
+    row += [f"{ratio:.2f}" for ratio in (*ratios, timing.predicted_seconds / trial.fastest_seconds)]
+    return [*row, *map(_mib, sizes), _yes(trial.same_results(stock))]
+
+
+def frontier() -> Rows:
+    """Every contender on t5-mini, over the cards and the links."""
+    rows, points = [], {}
+    with _stock(MINI) as stock:
+        stock.step(COMPARED_STEPS)
+        for card_mib in (600, 250, 160, 110):
+            cards = cards_of(card_mib)
+            grappler = race(Trial(MINI, cards, stock.link("fast"), grappler_swaps=True), stock, 3)
+            recomputing = race(Trial(MINI.but(recompute_grads=True), cards), stock, 3)
+            for link in LINKS:
+                trial, joint = _ours(stock, card_mib, link, 4)
+                moves = joint is None or trial.report.action == "rewritten"  # If not, swapping alone is the same plan.
+                swap_only = (
+                    _ours(stock, card_mib, link, 1 if link == "slow" else 2, recompute=False)[1] if moves else joint
+                )
+                peers = {"swap only": swap_only, "recompute_grads": recomputing, "Grappler's swapping": grappler}
+                points[card_mib, link] = {"mtflms": joint, **peers}
+                planning = f"{trial.report.planning_seconds:.1f}" if trial.report else ""
+                rows.append(
+                    [
+                        *_row(stock, trial, link, joint),
+                        planning,
+                        *(f"{x:.2f}" if x else "fails" for x in peers.values()),
+                    ]
+                )
+    plot.write(points, stock.peak_bytes / MIB, Path(__file__).parent.parent / "docs" / "images" / "slowdown.svg")
+    return [[*_RUN, "planning, s", "swap only", "`recompute_grads`", "Grappler's swapping"], *rows]
+
+
+def _races(cases: dict[str, list[tuple[int | None, str]]]) -> Rows:
+    """With no card given, it holds the resident variables and a third of the rest of stock's peak."""
+    rows = [["workload", "stock peak", *_RUN]]
+    for name, runs in cases.items():
+        with _stock(NAMED[name]) as stock:
+            stock.step(COMPARED_STEPS)
+            for card_mib, link in runs:
+                third = (stock.resident_bytes + (stock.peak_bytes - stock.resident_bytes) // 3) // MIB
+                trial, slowdown = _ours(stock, card_mib or third, link)
+                rows.append([f"`{name}`", _mib(stock.peak_bytes), *_row(stock, trial, link, slowdown)])
+    return rows
+
+
+def fits() -> Rows:
+    return _races({"t5-mini": [(160, "no limit")], "t5-mini-loop": [(180, "fast")], "t5-mini-2gpu": [(120, "fast")]})
+
+
+def shapes() -> Rows:
+    return _races({name: [(None, "PCIe")] for name in ("gated-deep", "decoder-only", "long-narrow", "t5-small")})
+
+
+def state() -> Rows:
+    return _races({"t5-wide-adam": [(700, "fast"), (200, "fast")]})
+
+
+def _through_a_bare_hook(card_mib: int) -> list[str]:
+    with _stock(MINI) as stock:
+        stock.step(COMPARED_STEPS)
+    cards, losses = cards_of(card_mib), []
+
+    class Losses(tf.train.SessionRunHook):
+        def before_run(self, run_context: Any) -> Any:
+            return tf.train.SessionRunArgs(tf.get_collection(tf.GraphKeys.LOSSES)[0])
+
+        def after_run(self, run_context: Any, run_values: Any) -> None:
+            losses.append(run_values.results)
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = tf.estimator.RunConfig(folder, session_config=cards.config())
+        estimator = tf.estimator.Estimator(workloads.model_fn(MINI, folder), config=config)
+        hooks = [mtflms.SwapHook(mtflms.SwapConfig(budget=card_mib * MIB)), Losses()]
+        estimator.train(workloads.input_fn(MINI), hooks, steps=COMPARED_STEPS)
+    counters = softgpu.stats(cards.indices[0])
+    sizes = (_mib(stock.peak_bytes), str(card_mib), _mib(counters.peak_bytes), "0")
+    same = np.allclose(losses, stock.losses, rtol=1e-4)
+    return ["`t5-mini`, bare `SwapHook`", *sizes, str(counters.memory_wait_ns), "", _yes(same)]
+
+
+def _through_a_command(name: str, command: list[str], card_mib: int) -> list[str]:
+    ours, stock = commands.measure(command, card_mib), commands.measure(command, 12_000, stock=True)
+    state_bytes = ours["report"]["devices"][0]["host_state_bytes"]
+    sizes = (_mib(stock["peak_bytes"]), f"{card_mib:,}", _mib(ours["peak_bytes"]), _mib(state_bytes))
+    same = bool(ours["losses"]) and np.allclose(ours["losses"], stock["losses"], rtol=1e-4)
+    return [name, *sizes, str(ours["memory_wait_ns"]), f"{ours['report']['planning_seconds']:.0f}", _yes(same)]
+
+
+_WHOLE = ["run", "stock peak", "card", "peak", "state on the host", "`memory_wait_ns`", "planning, s", "same results"]
+
+
+def whole() -> Rows:
+    small = _through_a_command(
+        "T5-small, `mtflms t5`, 4 x (512, 128)", commands.t5("t5.1.0.small", 4, 512, 128, 5), 900
+    )
+    return [_WHOLE, _through_a_bare_hook(160), small]
+
+
+def large() -> Rows:
+    return [
+        _WHOLE,
+        _through_a_command("BERT-large, Adam, `mtflms run`, 2 x 128", commands.bert_large(2, 128, 3), 1536),
+        _through_a_command("T5-large, `mtflms t5`, 1 x (128, 32)", commands.t5("t5.1.0.large", 1, 128, 32, 3), 1280),
+    ]
+
+
+def growth() -> Rows:
+    """Planning and rewriting against depth. The card holds the variables and 128 MiB."""
+    rows = [["layers", "ops", "card", "planning and rewriting, s", "for each 1,000 ops, s"]]
+    for layers, card_mib in ((4, 160), (40, 412)):
+        graph, fetches = Trial(MINI.but(layers=layers), cards_of(card_mib)).build()
+        ops, start = len(graph.get_operations()), time.perf_counter()
+        mtflms.rewrite(fetches[:2], mtflms.SwapConfig(offload_state=False), session_config=cards_of(card_mib).config())
+        seconds = time.perf_counter() - start
+        rows.append(
+            [f"{layers} + {layers}", f"{ops:,}", str(card_mib), f"{seconds:.1f}", f"{1000 * seconds / ops:.2f}"]
+        )
+    return rows
