@@ -22,18 +22,17 @@ _GUESSES = 4
 _UNSPLIT_BYTES = 128 << 20
 _UNBOUNDED = 1 << 60
 _COMMON_SHARE = 0.8
-_COMMON_REQUESTS = 1.75
 _CRUMB_BYTES, _CRUMB_CHANCE, _CRUMB_STEPS = 256, 0.1, 40  # Stand-ins for the small buffers that no step lists.
 _CARRIED_BYTES = 1 << 16
 
 
-def headroom(timeline: Timeline, card_bytes: int) -> np.ndarray:
-    """The bytes to leave free at each step: enough for a few of the common large requests, and for the step's own largest."""
+def headroom(timeline: Timeline, card_bytes: int, requests: float = 1.0) -> np.ndarray:
+    """The bytes to leave free at each step: enough for so many of the common large `requests`, and for the step's own largest."""
     size = timeline.size
     largest = np.array([size[step.makes[0]] if step.makes else 0 for step in timeline.steps])
     ascending = np.sort(largest)
     common = ascending[np.searchsorted(np.cumsum(ascending), _COMMON_SHARE * ascending.sum())]
-    spare = np.maximum(largest // 2, int(_COMMON_REQUESTS * common)) + int(0.04 * (card_bytes - timeline.fixed_bytes))
+    spare = np.maximum(largest // 2, int(requests * common)) + int(0.04 * (card_bytes - timeline.fixed_bytes))
     # No hole that tensors leave can hold a workspace that dwarfs them all, so its room stays clear for the whole step.
     pieces = np.array([max(step.scratch, default=0) for step in timeline.steps])
     return spare + pieces.max() - pieces if pieces.max() > 2 * largest.max() else spare

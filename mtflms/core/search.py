@@ -19,6 +19,9 @@ _PATIENCE = 0.35
 _COARSE_PRICES = 7
 _REFINEMENTS = 3
 _REPAIRS = 10
+_REPAIRED_CANDIDATES = 3
+_SAFER_HEADROOM = (2.0, 1.5)
+_PRICE_OF_SAFETY = 1.03
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class _Candidate:
     score: tuple[float, float]
     gaps: Gaps
     schedule: Schedule
+    requests: float  # Its headroom.
 
 
 def leanest_schedule(timeline: Timeline, costs: Costs) -> Schedule:
@@ -46,18 +50,32 @@ def leanest_schedule(timeline: Timeline, costs: Costs) -> Schedule:
 
 def best_schedule(timeline: Timeline, room: Room) -> Schedule:
     """The leanest Schedule must fit the card. If nothing fits the host, this returns what needs the least of it."""
-    best = _score(Gaps(timeline), room)
-    assert best is not None
-    if best.schedule.sends and (cuts := Cuts(timeline, activation_peak(timeline), room.recompute)).price_range():
-        best = _sweep(cuts, room, best)
+    plain = _score(Gaps(timeline), room)
+    assert plain is not None
+    candidates = [plain]
+    if plain.schedule.sends and (cuts := Cuts(timeline, activation_peak(timeline), room.recompute)).price_range():
+        candidates += _sweep(cuts, room)
+    candidates.sort(key=lambda candidate: candidate.score)
+    for candidate in candidates[:_REPAIRED_CANDIDATES]:
+        if schedule := _repaired(_with_room_to_spare(candidate, room), room):
+            return schedule
+    return leanest_schedule(timeline, room.costs)
+
+
+def _with_room_to_spare(best: _Candidate, room: Room) -> _Candidate:
+    """Moving more can make copies easier to hide. It also buys headroom, which is worth a little time."""
     if best.schedule.sends:
-        spare = room.card_bytes - timeline.fixed_bytes
+        spare = room.card_bytes - best.gaps.timeline.fixed_bytes
         roomier = [_score(best.gaps, room, int(share * spare)) for share in (0.05, 0.15)]
         best = min([best, *filter(None, roomier)], key=lambda candidate: candidate.score)
-    return _repaired(best, room) or leanest_schedule(timeline, room.costs)
+    for requests in _SAFER_HEADROOM:
+        safer = _score(best.gaps, room, best.schedule.slack_bytes, requests)
+        if safer and safer.score <= (best.score[0], _PRICE_OF_SAFETY * best.score[1]):
+            return safer
+    return best
 
 
-def _sweep(cuts: Cuts, room: Room, plain: _Candidate) -> _Candidate:
+def _sweep(cuts: Cuts, room: Room) -> list[_Candidate]:
     seen: dict[frozenset[int], _Candidate | None] = {}
 
     def score_at(log_price: float) -> tuple[float, float]:
@@ -76,25 +94,25 @@ def _sweep(cuts: Cuts, room: Room, plain: _Candidate) -> _Candidate:
     for _ in range(_REFINEMENTS):
         stride /= 2
         centre = min((centre, centre - stride, centre + stride), key=score_at)
-    return min([plain, *filter(None, seen.values())], key=lambda candidate: candidate.score)
+    return list(filter(None, seen.values()))
 
 
-def _capacity(gaps: Gaps, room: Room) -> np.ndarray:
-    return np.maximum(room.card_bytes - allocator.headroom(gaps.timeline, room.card_bytes), gaps.least_usage)
+def _capacity(gaps: Gaps, room: Room, requests: float = 1.0) -> np.ndarray:
+    return np.maximum(room.card_bytes - allocator.headroom(gaps.timeline, room.card_bytes, requests), gaps.least_usage)
 
 
-def _score(gaps: Gaps, room: Room, slack_bytes: int = 0) -> _Candidate | None:
+def _score(gaps: Gaps, room: Room, slack_bytes: int = 0, requests: float = 1.0) -> _Candidate | None:
     if gaps.least_usage.max() > room.card_bytes:
         return None
-    schedule = schedule_swaps(gaps, _capacity(gaps, room), room.costs, slack_bytes)
+    schedule = schedule_swaps(gaps, _capacity(gaps, room, requests), room.costs, slack_bytes)
     host_excess = max(0.0, host_peak_bytes(schedule) - room.host_bytes) if room.host_bytes < math.inf else 0.0
-    return _Candidate((host_excess, simulate(schedule, room.costs).seconds), gaps, schedule)
+    return _Candidate((host_excess, simulate(schedule, room.costs).seconds), gaps, schedule, requests)
 
 
 def _repaired(candidate: _Candidate, room: Room) -> Schedule | None:
     """Frees more before each request that would find no piece large enough. See Note [Fragmentation]."""
     gaps, schedule = candidate.gaps, candidate.schedule
-    capacity = _capacity(gaps, room)
+    capacity = _capacity(gaps, room, candidate.requests)
     for attempt in range(1, _REPAIRS + 1):
         failed = allocator.failed_requests(schedule, room.card_bytes)
         if not failed:
