@@ -1,20 +1,15 @@
 """Mesh TF's transformer, in each form that its step can take, on cards that are too small for stock."""
 
+import copy
 import dataclasses
 import hashlib
 
-import pytest
-import tensorflow.compat.v1 as tf
-
 import mtflms
-from benchmarks import trial
-from benchmarks.workloads import Workload
-from mtflms.integrations import journal
-from tests.graph import models, runs
+from tests.graph import runs
 from tests.graph.child import Child
+from tests.graph.transformers import TINY, built, imported, train
 
 child = Child("16MiB,16MiB,256MiB,256MiB")
-TINY = Workload(layers=1, d_model=32, d_ff=256, d_kv=8, vocabulary=256, batch=8, inputs=96, targets=96)
 LOOP = TINY.but(batch=24, microbatches=3)
 # The workload, the version of TensorFlow's behaviour, an op type that shows it, and the link's speed in MB/s.
 FORMS = {
@@ -29,28 +24,22 @@ FORMS = {
 }
 
 
-def _graph_def(workload, version):
-    mtflms.compat.install()
-    trial._built.cache_clear()
-    with models.behaviour(version):
-        return trial._built(workload)
-
-
-def _train(workload, cards, *settings):
-    with trial.Trial(workload, cards, *settings) as run:
-        return {"results": run.step(runs.STEPS).losses, "cards": runs.counters(",".join(map(str, cards)))}
-
-
 @child.cases(FORMS)
 def pair(form):
     workload, version, op_type, link_mbps = FORMS[form]
-    assert op_type in {node.op for node in _graph_def(workload, version)[0].node}
+    graph, graph_def, names = built(workload, version)
+    assert op_type in {node.op for node in graph_def.node}
+    small, large = ("0", "2") if workload.cards == 1 else ("0,1", "2,3")
     swap = mtflms.SwapConfig(offload_state=False)
     if link_mbps:
         swap = dataclasses.replace(swap, link_bandwidth="100GB/s", recompute=False)
-    stock = _train(workload, [2, 3][: workload.cards])
-    ours = _train(workload, [0, 1][: workload.cards], link_mbps, swap)
-    return {"stock": stock, "ours": ours | {"report": runs.summary(journal.latest())}}
+    own = imported(graph_def) if link_mbps else graph
+    # Grappler regroups sums in stock and may not in a plan, and in bfloat16 that alone moves the loss by 1%.
+    regroups = workload.dtype == "float32"
+    return {
+        "stock": train(imported(graph_def), names, large, regroups=regroups),
+        "ours": train(own, names, small, swap, link_mbps, regroups),
+    }
 
 
 class TestEachForm(runs.FitsAndAgrees):
@@ -63,15 +52,14 @@ def _with_other_scopes(name):
 
 
 def _plan(graph_def, names):
-    with tf.Graph().as_default() as graph:
-        tf.import_graph_def(graph_def, name="")
+    graph = imported(graph_def)
     (device,) = mtflms.rewrite([graph.as_graph_element(name) for name in names[:2]], mtflms.SwapConfig("16MiB")).devices
     return [[span.stream, span.start_seconds, span.recomputed] for span in device.spans], device.planned_curve
 
 
 @child.case
 def renamed():
-    graph_def, names = _graph_def(TINY, 1)
+    graph_def, names = copy.deepcopy(built(TINY, 1)[1:])
     before = _plan(graph_def, names)
     for node in graph_def.node:
         node.name, node.input[:] = _with_other_scopes(node.name), [_with_other_scopes(name) for name in node.input]
@@ -83,6 +71,5 @@ def renamed():
 
 def test_renaming_every_scope_changes_nothing_in_the_plan(renamed):
     before, after = renamed
-    if not any(stream != "compute" or recomputed for stream, _, recomputed in before[0]):
-        pytest.fail("The plan does nothing, so it shows nothing.")
+    assert any(stream != "compute" or recomputed for stream, _, recomputed in before[0])
     assert after == before

@@ -10,7 +10,7 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 import mtflms
 from mtflms.graph import session_options, surgery
 from mtflms.integrations import journal
-from tests.graph import models, runs
+from tests.graph import models, runs, transformers
 from tests.graph.child import Child, refusal
 
 child = Child("256MiB")  # Large, so that a plan that is undone still runs.
@@ -20,7 +20,8 @@ SWAP = mtflms.SwapConfig(runs.BUDGET_BYTES, offload_state=False)
 @child.case
 def unprotected():
     with mock.patch.object(session_options, "protect", lambda config: config), mock.patch.object(surgery, "protect"):
-        return refusal(models.train, models.mlp, SWAP) | {"verdict": journal.latest().placement.verdict}
+        graph, _, names = transformers.built(transformers.TINY, 1)
+        return refusal(transformers.train, graph, names, "0", SWAP) | {"verdict": journal.latest().placement.verdict}
 
 
 def test_without_the_protection_the_check_of_what_ran_fails(unprotected):
