@@ -8,6 +8,7 @@ import json
 import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,8 @@ _LOG_BYTES_READ = 1 << 16
 
 def main(argv: Sequence[str], cards: SoftwareCards) -> int:
     flags = _parse(argv)
+    # Unwinding stops the child, and removes a scratch folder that can hold gigabytes.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="mtflms-verify-") as scratch:
 
         def train(side: Side) -> Record:

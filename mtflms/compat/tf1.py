@@ -60,7 +60,7 @@ def install(packages: Collection[str] = ()) -> None:
             return module
         if not sees_tf1(str(globals.get("__name__")).partition(".")[0], globals.get("__file__")):
             return module
-        if module is tf:
+        if module.__name__ == "tensorflow":
             return old
         # As in `from tensorflow.train import AdamOptimizer`, where only the submodule is returned.
         is_public = name.split(".")[1] not in ("compat", "contrib", "python", "core")
