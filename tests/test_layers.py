@@ -23,8 +23,6 @@ MAY_IMPORT = {
     "placement": BASE | {"core", "graph", "report"},
     "convert": BASE | {"compat"},
     "integrations": BASE | BELOW_INTEGRATIONS,
-    "tflms": BASE | BELOW_INTEGRATIONS | {"integrations"},
-    "tune": BASE | BELOW_INTEGRATIONS | {"integrations"},
     "verify": BASE | BELOW_INTEGRATIONS | {"integrations"},
     "__init__": BASE | {"compat", "config", "integrations"},
     "__main__": {"cli"},

@@ -19,11 +19,9 @@ from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError, PlacementEr
 from mtflms.findings import Finding, gin_flag
 from mtflms.integrations import failures, gin_checks, gin_loading, journal
 from mtflms.report import terminal
-from mtflms.units import size_to_paste
+from mtflms.report.model import Mode
 
 LOG_NAME = "run.log"
-
-_BUDGET_AFTER_OOM = 0.85
 
 
 class Launch:
@@ -37,10 +35,10 @@ class Launch:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.log_path = folder / LOG_NAME
-        self.mode: failures.Mode = "train"
+        self.mode: Mode = "train"
         self._watcher = contextlib.ExitStack()
 
-    def set_mode(self, mode: failures.Mode) -> None:
+    def set_mode(self, mode: Mode) -> None:
         if mode != self.mode:
             self.mode = mode
             self._watch()
@@ -158,8 +156,7 @@ def for_this_run(cause: Finding) -> Finding:
         return cause
     if report.action == "disabled":
         return dataclasses.replace(cause, fix=gin_flag("SwapConfig.enabled", True))
-    budgets = [device.budget_bytes for device in report.devices if device.budget_bytes]
-    if not budgets:
-        return cause
-    lower = size_to_paste(min(budgets) * _BUDGET_AFTER_OOM)
-    return dataclasses.replace(cause, fix=gin_flag("SwapConfig.budget", lower))
+    from mtflms.integrations.recovery import budget_to_try
+
+    has_budget = any(device.budget_bytes for device in report.devices)
+    return dataclasses.replace(cause, fix=budget_to_try(report)) if has_budget else cause

@@ -27,7 +27,9 @@ def kept_resumable() -> Iterator[None]:
         latest = tf.train.latest_checkpoint(hook._checkpoint_dir)
         if latest and latest.rpartition("/")[2] == f"{hook._save_path.rpartition('/')[2]}-{step}":
             _remove_unfinished_saves(hook._checkpoint_dir)
-            return False
+            for listener in hook._listeners:  # They count on this call: Estimator's evaluation skips its first.
+                listener.before_save(session, step)
+            return any([listener.after_save(session, step) for listener in hook._listeners])  # noqa: C419 (calls all)
         return stock_save(hook, session, step)
 
     def train(*args: Any, **kwargs: Any) -> Any:

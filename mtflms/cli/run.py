@@ -25,6 +25,7 @@ from mtflms.errors import ConfigError, MtflmsError
 from mtflms.findings import Finding
 from mtflms.integrations import failures, gin_loading, gin_state
 from mtflms.report import terminal
+from mtflms.report.model import Mode
 
 _EXAMPLES = """\
 examples:
@@ -32,7 +33,7 @@ examples:
   mtflms run --gin_param=SwapConfig.budget=12GiB -m bert.run_classifier --task_name=cola ...
 
 All that follows PROGRAM is its own. Each Estimator's report goes to <model_dir>/mtflms/."""
-_MODES: dict[str, failures.Mode] = {"train": "train", "evaluate": "eval", "predict": "infer"}
+_MODES: dict[str, Mode] = {"train": "train", "evaluate": "eval", "predict": "infer"}
 _NO_ESTIMATOR = Finding(
     "no_estimator",
     "warning",

@@ -56,7 +56,8 @@ class _EditedGraph:
             self.ops[index] = op._replace(inputs=(*op.inputs[:position], tensor, *op.inputs[position + 1 :]))
         self.before = [[self.tensors[tensor].op for tensor in op.inputs] + list(op.after) for op in self.ops]
         for first, then in edits.edges:
-            if not (self.ops[first].orderable and self.ops[then].orderable):
+            # An update inside a branch can be made to wait, though nothing can wait for it.
+            if not (self.ops[first].orderable and (self.ops[then].orderable or self.ops[then].writes)):
                 raise BrokenPlanError(f"no edge can run from {self.ops[first].name} to {self.ops[then].name}")
             self.before[then].append(first)
         self.running = self._ops_that_run()

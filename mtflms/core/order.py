@@ -92,7 +92,7 @@ def _guards(program: Program, phase: list[int]) -> list[tuple[int, int]]:
             (index, writer)
             for variable in sorted(read.difference(op.writes))
             for writer in writers[variable]
-            if behind[writer] & ~behind[index] and program.ops[writer].orderable
+            if behind[writer] & ~behind[index]
             if phase[index] <= phase[writer] or not behind[index] & ~behind[writer]
         ]
     return list(dict.fromkeys(guards))

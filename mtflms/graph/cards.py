@@ -11,9 +11,12 @@ from tensorflow.python.client import device_lib
 
 
 class Card(NamedTuple):
+    """`taken_bytes` is what other sessions of this process hold, such as the training during an evaluation."""
+
     name: str
     limit_bytes: int
     description: str = ""
+    taken_bytes: int = 0
 
     @property
     def label(self) -> str:
@@ -45,7 +48,7 @@ def open_cards(target: str, config: Any) -> list[Card]:
         with tf.Session(target, tf.Graph(), config) as session:
             found = [device for device in session.list_devices() if device.device_type == "GPU"]
         return sorted(Card(device.name, device.memory_limit_bytes) for device in found)
-    return [
+    cards = [
         Card(
             f"/job:localhost/replica:0/task:0{device.name}",
             device.memory_limit,
@@ -54,6 +57,7 @@ def open_cards(target: str, config: Any) -> list[Card]:
         for device in device_lib.list_local_devices(config)
         if device.device_type == "GPU"
     ]
+    return [card._replace(taken_bytes=PeakMeter(config).in_use_bytes(card)) for card in cards]
 
 
 @functools.cache

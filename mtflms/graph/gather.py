@@ -27,11 +27,14 @@ def read(
         for tensor in (tensor for op in step.ops if shapes.is_input(op) for tensor in op.outputs):
             if tensor.shape.rank is not None:
                 known.setdefault(tensor.ref(), tuple(1 if size is None else size for size in tensor.shape.as_list()))
-    context = Context(
-        Placer(tuple(card.name for card in cards)),
-        [re.compile(pattern) for pattern in swap.exclude] if swap else [],
-        shapes.infer_shapes(step.graph, step.ops, known),
-    )
+    try:
+        inferred = shapes.infer_shapes(step.graph, step.ops, known)
+    except ConfigError:
+        if swap:
+            raise
+        inferred = {}  # Such as a convolution that is wider than 1. What has no size then has no weight.
+    patterns = [re.compile(pattern) for pattern in swap.exclude] if swap else []
+    context = Context(Placer(tuple(card.name for card in cards)), patterns, inferred)
     reading = read_step(step, context)
     if swap and swap.enabled and context.unsized:  # Now, since work that has no size would mislead the placement check.
         _require_input_shapes(step, context, features)

@@ -32,7 +32,7 @@ SWITCHES = _names("Switch RefSwitch")
 MERGES = _names("Merge RefMerge")
 _ALIASES = SWITCHES | _names(
     "Identity RefIdentity Reshape ExpandDims Squeeze StopGradient PreventGradient Bitcast EnsureShape CheckNumerics "
-    "Print ReadVariableOp NextIteration RefNextIteration PlaceholderWithDefault DestroyTemporaryVariable"
+    "Print ReadVariableOp NextIteration RefNextIteration DestroyTemporaryVariable"
 )
 _REDUCTIONS = _names("Sum Mean Max Min Prod All Any")
 _ALIASES_IF_SAME_SIZE = _REDUCTIONS | _names("Tile BroadcastTo Pad PadV2 Slice")
@@ -60,6 +60,9 @@ _UNFOLDED_BYTES = 30 << 20  # TensorFlow's own kernels unfold as many images at 
 
 
 def _constant(tensor: Any) -> list[int] | None:
+    if tensor.op.type == "InvertPermutation":  # As in the gradient of a transpose.
+        forward = _constant(tensor.op.inputs[0])
+        return forward and sorted(range(len(forward)), key=forward.__getitem__)
     value = tf.get_static_value(tensor)
     return None if value is None else value.reshape(-1).tolist()
 
@@ -76,8 +79,8 @@ def viewed_input(op: Any, node: Any, inputs: Sequence[Operand], outputs: Sequenc
     if kind == "Transpose":
         if len([n for n in inputs[0].shape if n != 1]) <= 1:
             return 0
-        moved = [axis for axis in _constant(op.inputs[1]) or (1, 0) if inputs[0].shape[axis] != 1]
-        return 0 if moved == sorted(moved) else None
+        moved = [axis for axis in _constant(op.inputs[1]) or () if inputs[0].shape[axis] != 1]
+        return 0 if moved and moved == sorted(moved) else None
     if kind in _ALIASES_IF_SAME_SIZE or (kind in ("AddN", "Pack") and len(inputs) == 1):
         return 0 if inputs[0].bytes == outputs[0].bytes else None
     if kind in ("Split", "Unpack"):  # Pieces of the first axis are cut without a copy, if they are aligned.

@@ -26,7 +26,8 @@ _ALIGNMENT = 256  # The allocator rounds every request up to this.
 _OPAQUE_TYPES = ("string", "resource", "variant")
 _NEVER_TWICE = frozenset({"Placeholder", "PlaceholderWithDefault", "PyFuncStateless", "LoopCond"})
 # These wait for another process. In a chain they would stall the card, and could deadlock with another rank's order.
-_COLLECTIVES = ("Horovod", "Collective", "Nccl")
+# And a placeholder that is fed is cut out of the graph, with its edges.
+_UNORDERED = ("Horovod", "Collective", "Nccl", "Placeholder")
 
 
 class Site(NamedTuple):
@@ -69,6 +70,7 @@ class Context:
     shapes: dict[Any, Shape] = field(default_factory=dict)
     wrapped_bytes: dict[Any, int] = field(default_factory=dict)  # What a variant holds, by `tensor.ref()`.
     matched: set[str] = field(default_factory=set)
+    shared: list[Any] = field(default_factory=list)  # Tensors that were merged. See Note [Duplicates].
     unsized: list[Any] = field(default_factory=list)
     unbounded: list[Any] = field(default_factory=list)
 
@@ -184,7 +186,7 @@ class Builder:
         card = self.card_of(op, sources)
         depth = self._depth(node.op, sources, after)
         pure = not signature(node.op).is_stateful and node.op not in _NEVER_TWICE and not walk.has_effect(op)
-        orderable = not (depth or op in self.unordered or node.op in MERGES or node.op.startswith(_COLLECTIVES))
+        orderable = not (depth or op in self.unordered or node.op in MERGES or node.op.startswith(_UNORDERED))
         excluded = [pattern.pattern for pattern in self.context.exclude if pattern.search(node.name)]
         self.context.matched.update(excluded)
         if pure and orderable and not excluded and self._merge_with_duplicate(op, node, (card, after, *sources)):
@@ -210,6 +212,8 @@ class Builder:
         if (writes and op.outputs and op.outputs[0].dtype._is_ref_dtype) or (node.op in MERGES and len(inputs) == 1):
             viewed = 0
         work, scratch = work_of(op, node, operands, outputs) if viewed is None or writes else (Work(), ())
+        if viewed is not None and op.outputs[0].dtype == tf.resource:  # It still stands for the variable's buffer.
+            cards = [self.tensors[inputs[viewed]].card] * len(cards)
         if viewed is not None and cards[0] == self.tensors[inputs[viewed]].card:
             fields["view_of"] = inputs[viewed]
             self._keep_with_view(inputs[viewed], fields.get("stays_because"))
@@ -258,6 +262,7 @@ class Builder:
             return False
         for tensor, twin in zip(op.outputs, first.outputs, strict=True):
             self.add_alias(tensor, self.index(twin))
+            self.context.shared += (tensor, twin)
         return True
 
     def finish(self, targets: Sequence[Any], results: Sequence[Any], watched: Sequence[Any] = ()) -> Reading:

@@ -102,8 +102,10 @@ class _Rewriter:
         if new.kind in _COPIES:
             node.attr[surgery.PROTECTION].b = True
         op = surgery.new_op(self.reading.graph, node, inputs, after, like)
-        for tensor, twin in zip(op.outputs, like.outputs if new.kind == "repeat" else inputs, strict=False):
+        for tensor, twin in zip(op.outputs, like.outputs if new.kind == "repeat" and like else inputs, strict=False):
             tensor.set_shape(twin.shape)
+        for tensor in like.outputs if new.kind == "repeat" and like else ():
+            self.reading.graph.prevent_feeding(tensor)  # The repeat would not see what was fed.
         self.ops.append(op)
         self.tensors += op.outputs
         if counts:

@@ -75,6 +75,14 @@ def forced_by_environment() -> Finding | None:
     return None
 
 
+def left_on(config: Any) -> Finding | None:
+    """For a step that is left alone, whose session keeps all of its options."""
+    if not forced_by_environment() and all(finding.code == "allow_growth" for finding in overruled(config)):
+        return None
+    message = "XLA or automatic mixed precision stays on, since the step fits in any order. Predictions leave it out."
+    return Finding("other_rewriter_on", "harmless", message)
+
+
 def overruled(config: Any) -> list[Finding]:
     """What the user asked for in `config` that `protect` turns off, or that makes a tight plan unsafe."""
     rewrites, findings = config.graph_options.rewrite_options, []

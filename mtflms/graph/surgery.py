@@ -63,11 +63,6 @@ def add_edge(first: Any, then: Any) -> None:
     then._add_control_input(first)
 
 
-def replace_edges(op: Any, after: Sequence[Any]) -> None:
-    op._remove_all_control_inputs()
-    op._add_control_inputs(after)
-
-
 def protect(op: Any) -> None:
     op._set_attr(PROTECTION, tf.AttrValue(b=True))
 

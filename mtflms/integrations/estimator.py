@@ -71,6 +71,11 @@ def _wrap(model_fn: Any, swap: SwapConfig | None, placement: PlacementConfig | N
         caller = calling_estimator()
         if caller.is_export or _is_on_tpu(caller, given.get("params")):
             return model_fn(*args, **kwargs)
+        if tf.distribute.has_strategy():
+            raise ConfigError(
+                "This Estimator runs under a distribution strategy, which mtflms cannot plan.",
+                "Leave train_distribute and eval_distribute unset, and use one card or a Mesh TF mesh.",
+            )
         job = Job.of(tf.get_default_graph())
         is_outermost = not job.swaps
         job.swaps = job.is_wrapped = True

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal
 
 from mtflms.errors import MtflmsError
 from mtflms.findings import Finding
 from mtflms.integrations import journal
-
-Mode = Literal["train", "eval", "infer"]
+from mtflms.report.model import Mode
 
 
 def publish(error: MtflmsError, folder: str | None, mode: Mode, causes: Sequence[Finding] = ()) -> None:

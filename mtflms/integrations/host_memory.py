@@ -6,6 +6,7 @@ grows by doubling and never shrinks. A checkpoint is one more copy of the variab
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from dataclasses import dataclass
@@ -32,6 +33,12 @@ def _setting(name: str) -> int | None:
     return int(text) if text.isdecimal() and int(text) else None
 
 
+@functools.cache
+def _automatic_budget_bytes() -> int:
+    """Read once: later, the pinned pool of an earlier plan would look taken, though the next plan reuses it."""
+    return int(_USABLE_SHARE * available_ram_bytes() / next(filter(None, map(_setting, _LOCAL_RANKS)), 1))
+
+
 @dataclass(frozen=True)
 class HostMemory:
     """`variable_bytes` are the variables that the model itself keeps on the host."""
@@ -43,8 +50,7 @@ class HostMemory:
 
     @classmethod
     def of(cls, graph: Any, placer: Placer, swap: SwapConfig) -> HostMemory:
-        ranks = next(filter(None, map(_setting, _LOCAL_RANKS)), 1)
-        budget_bytes = swap._host_budget_bytes() or int(_USABLE_SHARE * available_ram_bytes() / ranks)
+        budget_bytes = swap._host_budget_bytes() or _automatic_budget_bytes()
         sizes = [
             (placer.card.get(variable.op), (variable.shape.num_elements() or 0) * variable.dtype.base_dtype.size)
             for variable in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
@@ -70,8 +76,8 @@ class HostMemory:
             return
         needed = self.needed_bytes(planned_bytes)
         parts = (
-            f"{format_size(planned_bytes)} that waits there and {format_size(self.variable_bytes)} of variables, both in "
-            f"a pinned pool that grows by doubling, and {format_size(self.checkpoint_bytes)} for a checkpoint"
+            f"{format_size(planned_bytes)} that waits there and {format_size(self.variable_bytes)} of variables, "
+            f"both in a pinned pool that grows by doubling, and {format_size(self.checkpoint_bytes)} for a checkpoint"
         )
         fix = gin_flag("SwapConfig.host_budget", size_to_paste(needed))
         if needed <= self.budget_bytes:

@@ -16,7 +16,7 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.config import PlacementConfig, SwapConfig
 from mtflms.errors import ConfigError, MtflmsError, PlacementError
-from mtflms.findings import Finding, gin_flag
+from mtflms.findings import Finding
 from mtflms.graph import cards as cards_module
 from mtflms.graph import gather, session_options, sessions, walk
 from mtflms.graph.cards import Card, PeakMeter
@@ -30,7 +30,6 @@ from mtflms.placement import ran, work
 from mtflms.placement.slices import slice_findings
 from mtflms.report import terminal
 from mtflms.report.model import Report
-from mtflms.units import format_size, size_to_paste
 
 
 class Job:
@@ -73,6 +72,8 @@ class Job:
             self._meter = PeakMeter(config)
             for card in self._outcome.cards:
                 self._meter.reset(card)
+        if self.report.action == "left_alone" and (finding := session_options.left_on(config)):
+            self._publish([] if finding in self.report.findings else [finding])
         if self.report.action not in ("rewritten", "ordered"):
             return config
         if findings := [
@@ -132,9 +133,7 @@ class Job:
 
     def _advise_on(self, error: Any) -> None:
         """The error keeps its type, for programs that catch it, and gains the budget to try."""
-        budget_bytes = min(device.budget_bytes or 0 for device in self.report.devices)
-        fix = gin_flag("SwapConfig.budget", size_to_paste(0.8 * budget_bytes))
-        message = f"The card had less room than the plan's budget of {format_size(budget_bytes)}."
+        fix, message = recovery.budget_to_try(self.report), "The card had less room than the plan's budget."
         self.report = dataclasses.replace(
             self.report, findings=(Finding("device_oom", "fatal", message, fix), *self.report.findings)
         )
@@ -179,7 +178,9 @@ class Job:
             findings += real.differences(outcome.applied, walk.needed_by(fetched))
         by_label = {card.label: card for card in outcome.cards}
         devices = tuple(
-            dataclasses.replace(device, measured_peak_bytes=self._meter.peak_bytes(by_label[device.name]))
+            dataclasses.replace(
+                device, measured_peak_bytes=self._meter.peak_bytes(card := by_label[device.name]) - card.taken_bytes
+            )
             if self._meter
             else device
             for device in self.report.devices

@@ -66,9 +66,3 @@ def with_error(report: Report, error: MtflmsError) -> Report:
     if isinstance(error, PlacementError):
         placement = dataclasses.replace(placement, verdict="no_gpu" if error.finding.code == "no_gpu" else "fallback")
     return dataclasses.replace(report, placement=placement, findings=(error.finding, *report.findings))
-
-
-def publish_failure(error: MtflmsError, folder: str | None) -> None:
-    """Leaves a report of a run that ends with `error`, unless one has been written already."""
-    if _latest is None or error.finding not in _latest.findings:
-        publish(with_error(new_report(), error), folder)

@@ -15,6 +15,7 @@ from mtflms.compat.imports import when_imported
 from mtflms.config import PlacementConfig
 from mtflms.errors import MtflmsError
 from mtflms.integrations import failures, gin_checks, gin_loading, gin_state, journal
+from mtflms.report.model import Mode
 
 _is_installed = False
 _placement: PlacementConfig | None = None
@@ -32,7 +33,7 @@ def install(placement: PlacementConfig | None = None) -> None:
         when_imported("t5.models.mtf_model", _patch_t5)
 
 
-def report_mode(mode: object) -> failures.Mode:
+def report_mode(mode: object) -> Mode:
     """The mode of the report for one of `utils.run` or the T5 command. Estimator predicts in all but two."""
     return "train" if mode in ("train", "finetune") else "eval" if mode == "perplexity_eval" else "infer"
 
@@ -128,7 +129,7 @@ def _owned_by(owner: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reported(model_dir: Any, mode: failures.Mode) -> Iterator[None]:
+def _reported(model_dir: Any, mode: Mode) -> Iterator[None]:
     try:
         yield
     except MtflmsError as error:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,13 @@ from tensorflow_estimator.python.estimator import estimator as estimator_lib
 from mtflms.core.fit import MARGIN_SHARE
 from mtflms.errors import DoesNotFitError
 from mtflms.files import write_atomically
-from mtflms.findings import Finding
+from mtflms.findings import Finding, gin_flag
 from mtflms.integrations import failures, journal
+from mtflms.report.model import Report
+from mtflms.units import size_to_paste
 
 _WIDER_MARGINS = (0.18, 0.33, 0.5)
+_CARD_FULL = re.compile(r"by allocator GPU_\d|by allocator gpu_async|failed to allocate memory")
 _FILE = "margin.json"
 _margins: dict[str, float] = {}  # By report folder, which need not be writable.
 
@@ -46,10 +50,16 @@ def remember_margin(report_dir: str | None) -> None:
             del _margins[report_dir]
 
 
+def budget_to_try(report: Report) -> str:
+    """The flag for a run that has found less room than its budget."""
+    budget_bytes = min(device.budget_bytes for device in report.devices if device.budget_bytes)
+    return gin_flag("SwapConfig.budget", size_to_paste(0.8 * budget_bytes))
+
+
 def is_card_full(error: Exception) -> bool:
     text = getattr(error, "message", "")
     if isinstance(error, tf.errors.ResourceExhaustedError):
-        return "gpu_host_bfc" not in text and "allocator cpu" not in text and "mklcpu" not in text
+        return bool(_CARD_FULL.search(text))  # A full disk and a full host raise the same class.
     return isinstance(error, tf.errors.InternalError) and "Dst tensor is not initialized" in text
 
 
@@ -66,7 +76,7 @@ def install() -> None:
                 return stock(self, *args, **kwargs)
             except tf.errors.OpError as error:
                 job = getattr(error, "mtflms_job", None)
-                if job is None or not job.is_wrapped:
+                if job is None or not job.is_wrapped or job.model.mode != "train":
                     raise
                 report_dir, finding, reached = job.report_dir, job.report.findings[0], first_step + job.steps_run
                 del job, error  # Nothing may keep the failed session's memory.
@@ -91,8 +101,9 @@ def _widen(report_dir: str, finding: Finding, reached: int, saved: int) -> None:
         Finding(
             "oom_recovered",
             "warning",
-            f"The card ran out of memory after step {reached}. Planning again with {wider:.0%} of the budget left free, "
-            f"from the checkpoint of step {saved}. Steps lost: {reached - saved}. The input restarts from its beginning.",
+            f"The card ran out of memory after step {reached}. Planning again with {wider:.0%} of the budget "
+            f"left free, from the checkpoint of step {saved}. Steps lost: {reached - saved}. "
+            "The input restarts from its beginning.",
             f"Nothing, unless the card has room again: then delete {Path(report_dir) / _FILE}",
         )
     )

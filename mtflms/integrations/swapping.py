@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from mtflms.config import SwapConfig
 from mtflms.core import fit
+from mtflms.core.check import BrokenPlanError
 from mtflms.core.costs import ASSUMED_ROOFLINE
 from mtflms.core.planner import NoRoomError
 from mtflms.core.program import NONE
 from mtflms.core.search import Room
-from mtflms.errors import ConfigError
-from mtflms.findings import Finding
+from mtflms.errors import ConfigError, MtflmsError
+from mtflms.findings import Finding, gin_flag
 from mtflms.graph import gather, session_options
 from mtflms.graph.cards import Card
 from mtflms.graph.placer import Placer
@@ -58,9 +59,7 @@ def swap_step(
     """With no `swap`, or one that is not enabled, the graph is only described."""
     program, dimensions = reading.program, model.dimensions()
     used = sorted(program.used_cards) or list(range(len(cards)))[:1]
-    budgets = {
-        n: swap._budget_bytes(cards[n].label, cards[n].limit_bytes) if swap else cards[n].limit_bytes for n in used
-    }
+    budgets = {n: _budget_bytes(cards[n], swap) for n in used}
     blank = {n: Device(cards[n].label, cards[n].description, cards[n].is_emulated, budgets[n]) for n in used}
 
     def as_it_is(action: Any, findings: Sequence[Finding] = ()) -> Outcome:
@@ -87,6 +86,12 @@ def swap_step(
         fitted = fit.fit(program, rooms, margin_share, swap.offload_state)
     except NoRoomError as error:
         raise no_room.refusal(error, cards[error.card], budgets[error.card], swap, model) from None
+    except BrokenPlanError as error:
+        raise MtflmsError(
+            f"The plan failed its own check, so the graph is unchanged: {error}. This is a fault in mtflms.",
+            f"Please report it. Meanwhile, try {gin_flag('SwapConfig.recompute', False)}, or another budget.",
+            code="plan_rejected",
+        ) from None
     devices = []
     for n in used:
         device = dataclasses.replace(blank[n], margin_bytes=budgets[n] - fitted.plan.cards[n].room.card_bytes)
@@ -95,9 +100,16 @@ def swap_step(
     host.require(sum(device.host_peak_bytes for device in devices))
 
     reading, applied = _rewrite(step, reading, context.placer, fitted)
+    for tensor in context.shared:
+        tensor.graph.prevent_feeding(tensor)  # What is fed to one would reach its twin's readers too.
     state = frozenset(program.tensors[piece.index].name for piece in fitted.on_host if piece.loop == NONE)
     action = "rewritten" if applied.added else "ordered"
     return Outcome(action, reading, context.placer, cards, tuple(devices), findings, applied, state, host.budget_bytes)
+
+
+def _budget_bytes(card: Card, swap: SwapConfig | None) -> int:
+    asked = swap._budget_bytes(card.label, card.limit_bytes) if swap else card.limit_bytes
+    return max(1, min(asked, card.limit_bytes - card.taken_bytes))
 
 
 def _rewrite(step: Step, reading: Reading, placer: Placer, fitted: fit.Fit) -> tuple[Reading, Applied]:

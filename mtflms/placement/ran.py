@@ -18,6 +18,7 @@ from mtflms.units import format_size, size_to_paste
 
 _INLINED = re.compile(r"^.*/(?:body|cond)/_\d+/")  # The prefix that a function's ops get when it is inlined.
 _COPIES = ("_CopyFromGpuToHost", "_CopyFromHostToGpu")
+_PLAN_TOLERANCE = 1.15
 _KEEP_OPTIONS = "Make the session with tf.compat.v1.Session after the rewrite, and add no Grappler passes of your own."
 
 
@@ -105,8 +106,13 @@ class Ran:
 
 def peak_findings(device: Device) -> list[Finding]:
     measured_bytes, budget_bytes = device.measured_peak_bytes, device.budget_bytes
-    if measured_bytes is None or budget_bytes is None or measured_bytes <= budget_bytes:
+    if measured_bytes is None or budget_bytes is None:
         return []
+    if measured_bytes <= budget_bytes:
+        if not device.timing or measured_bytes <= _PLAN_TOLERANCE * (device.predicted_peak_bytes or 0):
+            return []
+        message = f"{device.name} peaked at {format_size(measured_bytes)}: within its budget, but well above the plan."
+        return [Finding("peak_over_plan", "harmless", message)]
     message = f"{device.name} peaked at {format_size(measured_bytes)}, above its budget of {format_size(budget_bytes)}."
     lower = size_to_paste(max(2 * budget_bytes - measured_bytes, budget_bytes // 2))
     return [Finding("peak_over_budget", "warning", message, gin_flag("SwapConfig.budget", lower))]

@@ -9,6 +9,7 @@ from mtflms.findings import Finding
 
 SCHEMA_VERSION = 1
 
+Mode = Literal["train", "eval", "infer"]
 Verdict = Literal["ok", "fallback", "no_gpu"]
 
 
@@ -108,7 +109,7 @@ class Report:
     placement.
     """
 
-    mode: Literal["train", "eval", "infer"] = "train"
+    mode: Mode = "train"
     action: Literal["rewritten", "ordered", "left_alone", "disabled", "not_planned"] = "not_planned"
     placement: Placement = Placement()
     findings: tuple[Finding, ...] = ()

@@ -16,8 +16,9 @@ from t5.models import mesh_transformer_main, mtf_model
 from t5.models import utils as t5_utils
 
 from mtflms.errors import ConfigError
-from mtflms.integrations import failures, gin_loading, gin_state, mesh
+from mtflms.integrations import gin_loading, gin_state, mesh
 from mtflms.integrations.t5 import cures, mistakes, task, vocabulary
+from mtflms.report.model import Mode
 
 FLAGS = flags.FLAGS
 
@@ -45,7 +46,7 @@ def run(argv: list[str], configure: Configure) -> None:
         mesh_transformer_main.main(argv)
 
 
-def report_mode() -> failures.Mode:
+def report_mode() -> Mode:
     return mesh.report_mode(_mode())
 
 
