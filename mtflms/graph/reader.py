@@ -79,6 +79,13 @@ def aligned(size_bytes: int) -> int:
     return -(-size_bytes // _ALIGNMENT) * _ALIGNMENT
 
 
+def _is_batch_norm_reserve(tensor: Any) -> bool:
+    """It has no shape, and next to no bytes. In a function it is known only by the gradient that reads it."""
+    return (tensor.op.type, tensor.value_index) == ("FusedBatchNormV3", 5) or any(
+        op.type == "FusedBatchNormGradV3" and op.inputs[5] is tensor for op in tensor.consumers()
+    )
+
+
 class Builder:
     """Adds ops, each after its inputs, to one Program: the top level of a step, or a loop's body."""
 
@@ -115,8 +122,7 @@ class Builder:
         if tensor.dtype.name in _OPAQUE_TYPES:
             return Operand(shape or (), self.context.wrapped_bytes.get(tensor.ref(), 0))
         if shape is None:
-            # Batch norm's last output is a reserve that has no shape, and next to no bytes.
-            if card != HOST and (tensor.op.type, tensor.value_index) != ("FusedBatchNormV3", 5):
+            if card != HOST and not _is_batch_norm_reserve(tensor):
                 self.context.unsized.append(tensor)
             return Operand((), 0)
         return Operand(shape, math.prod(shape) * tensor.dtype.size)
