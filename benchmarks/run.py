@@ -12,7 +12,7 @@ from pathlib import Path
 from mtflms import softgpu
 from mtflms.files import write_atomically
 
-TABLES = ("frontier", "fits", "shapes", "state", "whole", "large", "growth")
+TABLES = ("frontier", "fits", "shapes", "state", "whole", "large", "flat", "kills", "growth")
 CARD_MIB = 8192
 _PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import mtflms
-from benchmarks import commands, plot, workloads
+from benchmarks import commands, endurance, plot, workloads
 from benchmarks.trial import COMPARED_STEPS, LINKS, Trial, cards_of, race
 from benchmarks.workloads import MINI, NAMED, Workload
 from mtflms import softgpu
@@ -158,6 +158,15 @@ def large() -> Rows:
         _through_a_command("BERT-large, Adam, `mtflms run`, 2 x 128", commands.bert_large(2, 128, 3), 1536),
         _through_a_command("T5-large, `mtflms t5`, 1 x (128, 32)", commands.t5("t5.1.0.large", 1, 128, 32, 3), 1280),
     ]
+
+
+def flat() -> Rows:
+    cards = cards_of(endurance.CARD_MIB)
+    return endurance.long_run(cards.config(), cards.indices[0])
+
+
+def kills() -> Rows:
+    return endurance.kills()
 
 
 def growth() -> Rows:

@@ -70,7 +70,7 @@ def install(packages: Collection[str] = ()) -> None:
             else module
         )
 
-    builtins.__import__ = import_  # type: ignore[assignment]
+    builtins.__import__ = import_
 
 
 def missing_symbol(error: BaseException, is_tf1: bool) -> ConfigError | None:

@@ -40,7 +40,8 @@ def headroom(timeline: Timeline, card_bytes: int, requests: float = 1.0) -> np.n
 
 def failed_requests(schedule: Schedule, card_bytes: int) -> dict[int, int]:
     """For the first replay that finds no piece large enough, the steps at which it does so and the bytes asked for."""
-    events, failed = _Events(schedule), {}
+    events = _Events(schedule)
+    failed: dict[int, int] = {}
     for guess in range(_GUESSES):
         arena = _Arena(int((card_bytes - schedule.timeline.fixed_bytes) * (1 - 0.004 * guess)), guess)
         for position, size_bytes in events.replay(arena, guess):

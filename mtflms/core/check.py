@@ -62,8 +62,8 @@ class _EditedGraph:
             self.before[then].append(first)
         self.running = self._ops_that_run()
         self.owner: list[int] = []
-        for index, tensor in enumerate(self.tensors):
-            self.owner.append(index if tensor.view_of == NONE else self.owner[tensor.view_of])
+        for index, own in enumerate(self.tensors):
+            self.owner.append(index if own.view_of == NONE else self.owner[own.view_of])
 
     def _require_same(self, reader: str, old: tuple[int, ...], new: tuple[int, ...], card: int) -> None:
         if [self.value[tensor] for tensor in old] != [self.value[tensor] for tensor in new]:
@@ -158,13 +158,13 @@ class _EditedGraph:
         tick = {op: 2 * link + 1 for link, op in enumerate(chain)}
         end = 2 * len(chain)
         first_tick, last_tick = [0] * len(self.ops), [end] * len(self.ops)
-        for op in self.running:
-            waits = [tick[before] + 1 if before in tick else first_tick[before] for before in self.before[op]]
-            first_tick[op] = tick.get(op) or max(waits, default=0)
-        for op in reversed(self.running):
-            last_tick[op] = tick.get(op, last_tick[op])
-            limit = tick[op] - 1 if op in tick else last_tick[op]
-            for before in self.before[op]:
+        for index in self.running:
+            waits = [tick[before] + 1 if before in tick else first_tick[before] for before in self.before[index]]
+            first_tick[index] = tick.get(index) or max(waits, default=0)
+        for index in reversed(self.running):
+            last_tick[index] = tick.get(index, last_tick[index])
+            limit = tick[index] - 1 if index in tick else last_tick[index]
+            for before in self.before[index]:
                 if limit < last_tick[before]:
                     last_tick[before] = limit
 
@@ -187,9 +187,9 @@ class _EditedGraph:
                 change[first_tick[index]] += extra
                 change[last_tick[index] + 1] -= extra
         spans = [
-            (first_tick[tensor.op], until, tensor.bytes) if tensor.role == "value" else (0, end, tensor.bytes)
+            (first_tick[own.op], until, own.bytes) if own.role == "value" else (0, end, own.bytes)
             for buffer, until in freed.items()
-            if (tensor := self.tensors[buffer]).card == card
+            if (own := self.tensors[buffer]).card == card
         ]
         first, last, size = np.array(spans, dtype=np.int64).reshape(-1, 3).T
         np.add.at(change, first, size)

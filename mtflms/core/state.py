@@ -20,9 +20,9 @@ _GOLDEN = 0.6180339887
 
 
 class Piece(NamedTuple):
-    """A variable, named by its tensor; or what the loop `loop` accumulates, named by its input position."""
+    """A variable, whose `key` is its tensor; or a sum of the loop `loop`, whose `key` is its input position."""
 
-    index: int
+    key: int
     card: int
     bytes: int
     loop: int = NONE
@@ -31,7 +31,8 @@ class Piece(NamedTuple):
 def movable_state(program: Program) -> list[Piece]:
     """What may live on the host, the cheapest first: optimizer slots, then accumulated gradients, then weights."""
     users = _users(program)
-    slots, weights = [], []
+    slots: list[Piece] = []
+    weights: list[Piece] = []
     for index, tensor in enumerate(program.tensors):
         is_variable = tensor.role == "variable" and tensor.card != HOST and not tensor.stays_because
         if is_variable and tensor.bytes >= _LEAST_BYTES and _is_understood(program, users, index, may_write=True):
@@ -99,11 +100,11 @@ class Origin(NamedTuple):
     """What an op of the new Program is, in terms of the old Program's op `of`.
 
     It is the `same` op, the same op `moved` to the host, a `receive`, or a host op that `holds` the old op's input
-    at `position`. A writer in place becomes a `read` and an `assign` on the host for each such position, around an
+    at `position`, or that `returns` the body's result there. A writer in place becomes a `read` and an `assign` on the host for each such position, around an
     `update` of copies on the card.
     """
 
-    kind: Literal["same", "moved", "receive", "holds", "read", "update", "assign"]
+    kind: Literal["same", "moved", "receive", "holds", "returns", "read", "update", "assign"]
     of: int
     position: int = NONE
 
@@ -121,7 +122,7 @@ class Streamed:
 def stream(program: Program, pieces: Collection[Piece]) -> Streamed:
     sums = defaultdict(set)
     for piece in pieces:
-        sums[piece.loop].add(piece.index)
+        sums[piece.loop].add(piece.key)
     return _Mover(program, sums[NONE], sums, ()).run()
 
 
@@ -147,7 +148,7 @@ class _Mover:
             shows_moved = 0 in moved and old.is_view[index] and op.type in _READS
             if op.loop:
                 self._loop(index, op, moved)
-            elif index in self.result_ops:
+            elif index in self.result_ops and old.is_view[index]:
                 self._copy(index, op, [self._hold(index, 0)], HOST)
             elif self.on_host.intersection(op.outputs) or shows_moved or (0 in moved and op.type in _OVERWRITES):
                 self._copy(index, op, [self.new_tensor[tensor] for tensor in op.inputs], HOST)
@@ -155,12 +156,16 @@ class _Mover:
                 self._update(index, op, [at for at in moved if op.inputs[at] in op.writes])
             else:
                 self._copy(index, op, [self._seen_by(op, tensor) for tensor in op.inputs], op.card)
+        results = [self.new_tensor[result] for result in old.results]
+        for at, result in enumerate(old.results):
+            if (index := old.tensors[result].op) in self.result_ops and not old.is_view[index]:
+                results[at] = self._on_host(results[at], Origin("returns", index, at))
         program = Program(
             old.cards,
             tuple(self.ops),
             tuple(self.tensors),
             tuple(new for target in old.targets for new in self.new_ops[target]),
-            tuple(self.new_tensor[result] for result in old.results),
+            tuple(results),
             tuple(new for watched in old.watched for new in self.new_ops[watched]),
         )
         return Streamed(program, self.origins, self.old_tensor, self.bodies)
@@ -207,9 +212,11 @@ class _Mover:
         return self._receive(self.new_tensor[tensor], op.card)
 
     def _hold(self, index: int, position: int) -> int:
-        source = self.new_tensor[self.old.ops[index].inputs[position]]
+        return self._on_host(self.new_tensor[self.old.ops[index].inputs[position]], Origin("holds", index, position))
+
+    def _on_host(self, source: int, origin: Origin) -> int:
         op = Op(self.tensors[source].name, "Identity", HOST, (source,))
-        return self._add(op, Origin("holds", index, position), [(self._value(source, HOST), NONE)])[0]
+        return self._add(op, origin, [(self._value(source, HOST), NONE)])[0]
 
     def _update(self, index: int, op: Op, positions: list[int]) -> None:
         variables = [self.new_tensor[op.inputs[at]] for at in positions]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -36,7 +37,7 @@ def _bench(target: str, config: Any) -> Iterator[Callable[[Any], float]]:
                 start = time.perf_counter()
                 session.run(op)
                 times.append(time.perf_counter() - start)
-            return min(times[1:])
+            return statistics.median(times[1:])
 
         yield seconds
 
@@ -51,22 +52,31 @@ def _in_a_row(make: Callable[[], Any], count: int) -> Any:
 
 def _kernels(rows: int) -> dict[str, tuple[Callable[[Any], Any], float]]:
     """For each kind of work, a kernel on a float32 [rows, 512] tensor, and its amount of work."""
-    elements, blocks = rows * _WIDTH, max(rows // 256, 1)
+    elements, blocks, side = rows * _WIDTH, max(rows // 256, 1), min(rows, 256)
 
     def as_blocks(x: Any) -> Any:
         return tf.reshape(x, [blocks, rows // blocks, 8, _WIDTH // 8])
 
+    def with_gradients(a: Any, b: Any) -> Any:
+        """A training step has each product in three forms, which differ in speed."""
+        product = tf.matmul(a, b)
+        return tf.group(tf.matmul(product, b, transpose_b=True), tf.matmul(a, product, transpose_a=True))
+
+    def matmul(x: Any) -> Any:
+        return with_gradients(
+            tf.reshape(x[: rows // 2], [rows, 256]), tf.reshape(x[: side * 256 // _WIDTH], [256, side])
+        )
+
     def batch_matmul(x: Any) -> Any:
-        part = tf.reshape(x[: rows // 4], [-1, min(rows, 256), 64])
-        return tf.matmul(part, part, transpose_b=True)
+        return with_gradients(tf.reshape(x[: rows // 4], [-1, side, 64]), tf.reshape(x[: rows // 4], [-1, 64, side]))
 
     def conv(x: Any) -> Any:
         return tf.nn.conv2d(tf.reshape(x, [-1, 32, 32, 32]), tf.reshape(x[:18], [3, 3, 32, 32]), 1, "SAME")
 
     return {
-        "stream": (lambda x: tf.add(x, x), 3 * 4 * elements),
-        "matmul": (lambda x: tf.matmul(x, x[: min(rows, _WIDTH)], transpose_b=True), 2 * elements * min(rows, _WIDTH)),
-        "batch_matmul": (batch_matmul, 2 * elements // 4 * min(rows, 256)),
+        "stream": (lambda x: tf.add(x, x), 2 * 4 * elements),
+        "matmul": (matmul, 6 * rows * 256 * side),
+        "batch_matmul": (batch_matmul, 6 * (elements // 4) * side),
         "conv": (conv, 2 * elements * 9 * 32),
         "transpose": (lambda x: tf.transpose(as_blocks(x), [0, 2, 1, 3]), 4 * elements),
         "scatter": (lambda x: tf.transpose(as_blocks(x), [0, 1, 3, 2]), 4 * elements),
@@ -105,8 +115,8 @@ def measure_roofline(target: str, config: Any, card: str, room_bytes: int) -> tu
 
 
 def measure_matmul(target: str, config: Any, card: str, room_bytes: int) -> float:
-    """A quick look at the seconds for one FLOP. It may be too high, never too low."""
-    rows = max(64, min(1024, room_bytes // (16 * _WIDTH)))
+    """A quick look at the seconds for one FLOP."""
+    rows = 1 << max(64, min(2048, room_bytes // (16 * _WIDTH))).bit_length() - 1
     kernel, flops = _kernels(rows)["matmul"]
     with _bench(target, config) as seconds, tf.device(card):
         x = tf.fill([rows, _WIDTH], 0.25)

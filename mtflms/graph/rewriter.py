@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mtflms.core.edits import Edits, NewOp
 from mtflms.core.program import HOST
 from mtflms.graph import surgery, walk
+from mtflms.graph.op_facts import SWITCHES
 from mtflms.graph.reader import Reading
 from mtflms.graph.rehoming import rehome_variables
 
@@ -80,6 +82,11 @@ class _Rewriter:
             surgery.add_edge(first, then)
             self.applied.edges.add((first, then))
 
+    def _body_start(self) -> list[Any]:
+        """In a loop of frames, an op that runs once in each iteration. What reads only invariants waits for no other."""
+        starts = (op for op in self.ops if op and op.type == "Identity" and op.inputs[0].op.type in SWITCHES)
+        return list(itertools.islice((op for op in starts if op.inputs[0].op.inputs[1].op.type == "LoopCond"), 1))
+
     def _exits(self, first: int) -> tuple[Any, ...]:
         sites = self.reading.sites
         return (sites[first].exits if first < len(sites) else ()) or (self.ops[first],)
@@ -87,7 +94,14 @@ class _Rewriter:
     def _add(self, new: NewOp) -> None:
         inputs = [self.tensors[tensor] for tensor in new.inputs]
         device = self.program.cards[new.card] if new.card != HOST else surgery.host_of(inputs[0].device)
-        like, after = (inputs[0].op if inputs else None), []
+        like = inputs[0].op if inputs else None
+        after: list[Any] = []
+        if new.kind == "to_card" and inputs[0].op.type in (*walk.ENTERS, "Placeholder"):
+            # TensorFlow moves a loop's Enter to the device of its only reader, which would load it for the whole loop.
+            stop = surgery.node_of("Identity", "on_host", surgery.host_of(device), T=inputs[0].dtype)
+            inputs = surgery.new_op(self.reading.graph, stop, inputs, [], like).outputs
+            surgery.protect(inputs[0].op)
+            after = self._body_start()
         if new.kind == "repeat":
             like = self.ops[new.of]
             node = surgery.copy_of(like, f"again/{like.name}", device)

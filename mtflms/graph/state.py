@@ -37,6 +37,9 @@ def _move_what_serves(variables: list[Any], step_ops: Collection[Any], mover: _M
 
     for variable in variables:
         users = [op for op in variable.outputs[0].consumers() if op not in step_ops and op not in mover.added]
+        for op in [op for op in users if op.type.startswith(("Apply", "ResourceApply"))]:
+            users.remove(op)
+            mover.detach(op, variable)
         assigns = [op for op in users if walk.written_inputs(op)]
         for op in walk.needed_by(assigns, sources).union(users):
             if not any(tensor.dtype == tf.resource and tensor.op is not variable for tensor in op.inputs):
@@ -57,7 +60,7 @@ class _Mover:
         self.graph = reading.graph
         self.pins = dict(reading.pins)
         self.merged = dict(reading.merged)
-        self.tensors = [None if old == NONE else reading.tensors[old] for old in streamed.old_tensor]
+        self.tensors: list[Any] = [None if old == NONE else reading.tensors[old] for old in streamed.old_tensor]
         self.moved: set[Any] = set()
         self.added: set[Any] = set()
 
@@ -75,6 +78,18 @@ class _Mover:
         op = surgery.new_op(self.graph, node, inputs, list(after), like)
         self.added.add(op)
         return op
+
+    def detach(self, op: Any, variable: Any) -> None:
+        """A fused update outside the step, as in a graph that only evaluates, would drag its other variables along.
+
+        It gets a variable that is never initialized instead, so that running it fails, and names the reason.
+        """
+        node = surgery.copy_of(variable, f"on_the_host_for_another_step/{variable.name}", "")
+        node.attr["shared_name"].s = f"{surgery.SCOPE}/{node.name}".encode()
+        stand_in = surgery.new_op(self.graph, node, []).outputs[0]
+        for position, tensor in enumerate(list(op.inputs)):
+            if tensor.op is variable:
+                surgery.set_input(op, position, stand_in)
 
     def apply(self) -> Reading:
         program = self.streamed.program
@@ -119,11 +134,14 @@ class _Mover:
                 "ReadVariableOp" if is_resource else "Identity", site.op, host, inputs, site.op.control_inputs, **attrs
             )
         else:
-            reader, position = site.slots[origin.position] if site.slots else (site.op, origin.position)
             made = self.new("Identity", inputs[0].op, host, inputs, T=inputs[0].dtype)
             surgery.protect(made)
-            surgery.set_input(reader, position, made.outputs[0])
-            self.merged.pop((reader, position), None)
+            if origin.kind == "returns":
+                self.graph.outputs[origin.position] = made.outputs[0]
+            else:
+                reader, position = site.slots[origin.position] if site.slots else (site.op, origin.position)
+                surgery.set_input(reader, position, made.outputs[0])
+                self.merged.pop((reader, position), None)
         self.tensors[op.outputs[0]] = made.outputs[0]
         return Site(made)
 

@@ -102,8 +102,8 @@ def swap_step(
     reading, applied = _rewrite(step, reading, context.placer, fitted)
     for tensor in context.shared:
         tensor.graph.prevent_feeding(tensor)  # What is fed to one would reach its twin's readers too.
-    state = frozenset(program.tensors[piece.index].name for piece in fitted.on_host if piece.loop == NONE)
-    action = "rewritten" if applied.added else "ordered"
+    state = frozenset(program.tensors[piece.key].name for piece in fitted.on_host if piece.loop == NONE)
+    action: Literal["rewritten", "ordered"] = "rewritten" if applied.added else "ordered"
     return Outcome(action, reading, context.placer, cards, tuple(devices), findings, applied, state, host.budget_bytes)
 
 

@@ -14,7 +14,7 @@ from tests.graph.child import Child, refusal
 
 child = Child(runs.CARDS)
 mesh_child = Child("16MiB,16MiB,256MiB,256MiB")
-WIDTH, LAYERS, MICROBATCHES = 384, 32, 3  # The weights alone take 18 MiB.
+WIDTH, LAYERS, MICROBATCHES = 512, 18, 2  # The weights alone take 18 MiB.
 OPTIMIZERS = {"Adam": lambda: tf.train.AdamOptimizer(1e-3), "momentum": lambda: tf.train.MomentumOptimizer(0.01, 0.9)}
 # The optimizer, the version of TensorFlow's behaviour, and whether gradients are accumulated in a loop.
 FORMS = {
