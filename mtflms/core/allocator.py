@@ -27,7 +27,7 @@ _CARRIED_BYTES = 1 << 16
 
 
 def headroom(timeline: Timeline, card_bytes: int, requests: float = 1.0) -> np.ndarray:
-    """The bytes to leave free at each step: enough for so many of the common large `requests`, and for the step's own largest."""
+    """The bytes to leave free at each step: so many of the common large `requests`, or half the step's own."""
     size = timeline.size
     largest = np.array([size[step.makes[0]] if step.makes else 0 for step in timeline.steps])
     ascending = np.sort(largest)

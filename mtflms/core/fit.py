@@ -1,4 +1,4 @@
-"""Fits a Program into budgets: keeps a margin, decides what state lives on the host, plans, and has the plan checked."""
+"""Fits a Program into budgets: keeps a margin, decides what state lives on the host, plans, and checks."""
 
 from __future__ import annotations
 

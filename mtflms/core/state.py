@@ -100,8 +100,8 @@ class Origin(NamedTuple):
     """What an op of the new Program is, in terms of the old Program's op `of`.
 
     It is the `same` op, the same op `moved` to the host, a `receive`, or a host op that `holds` the old op's input
-    at `position`, or that `returns` the body's result there. A writer in place becomes a `read` and an `assign` on the host for each such position, around an
-    `update` of copies on the card.
+    at `position`, or that `returns` the body's result there. A writer in place becomes a `read` and an `assign` on the
+    host for each such position, around an `update` of copies on the card.
     """
 
     kind: Literal["same", "moved", "receive", "holds", "returns", "read", "update", "assign"]

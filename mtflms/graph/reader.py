@@ -39,6 +39,11 @@ class Site(NamedTuple):
     exits: tuple[Any, ...] = ()
     body: Reading | None = None
 
+    @property
+    def body_prefix(self) -> str:
+        """What the names of a body's ops start with once it is inlined. A loop of frames needs no inlining."""
+        return f"{self.op.name}/body/" if self.op else ""
+
 
 @dataclass
 class Reading:

@@ -21,27 +21,27 @@ class Applied:
     """What the rewrite added, for the check of what really ran.
 
     Attributes:
-        added: The copies and the repeats.
+        added: The copies and the repeats, each with the prefix of its loop's body, if that is a function.
         edges: The control edges, as (first, then).
         chains: The names of the ops that the edges put in a row, for each card and loop.
     """
 
-    added: list[Any] = field(default_factory=list)
+    added: dict[Any, str] = field(default_factory=dict)
     edges: set[tuple[Any, Any]] = field(default_factory=set)
     chains: list[list[str]] = field(default_factory=list)
 
 
-def apply_edits(reading: Reading, edits: Edits, applied: Applied | None = None) -> Applied:
+def apply_edits(reading: Reading, edits: Edits, applied: Applied | None = None, prefix: str = "") -> Applied:
     applied = applied or Applied()
     with surgery.editing(reading.graph):
         sites = rehome_variables(reading, (op for chain in edits.chains.values() for op in chain[:-1]))
-        _Rewriter(replace(reading, sites=sites), applied).apply(edits)
+        _Rewriter(replace(reading, sites=sites), applied, prefix).apply(edits)
     return applied
 
 
 class _Rewriter:
-    def __init__(self, reading: Reading, applied: Applied) -> None:
-        self.reading, self.applied = reading, applied
+    def __init__(self, reading: Reading, applied: Applied, prefix: str) -> None:
+        self.reading, self.applied, self.prefix = reading, applied, prefix
         self.program = reading.program
         self.tensors = list(reading.tensors)
         self.ops = [site.op for site in reading.sites]
@@ -61,11 +61,12 @@ class _Rewriter:
             for before in self._exits(first):
                 for after in (sites[then].entries if then < len(sites) else ()) or (self.ops[then],):
                     self._add_edge(before, after)
-        self.applied.chains += [[self.ops[op].name for op in chain if self.ops[op]] for chain in edits.chains.values()]
+        for chain in edits.chains.values():
+            self.applied.chains.append([self.prefix + self.ops[op].name for op in chain if self.ops[op]])
         for index, inside in edits.bodies.items():
             site = sites[index]
             assert site.body is not None
-            apply_edits(site.body, inside, self.applied)
+            apply_edits(site.body, inside, self.applied, self.prefix + site.body_prefix)
             # Iterations that overlap would each hold a microbatch's activations.
             for op in [enter for enter, _ in site.slots] or [site.op]:
                 surgery.run_one_iteration_at_a_time(op)
@@ -83,7 +84,7 @@ class _Rewriter:
             self.applied.edges.add((first, then))
 
     def _body_start(self) -> list[Any]:
-        """In a loop of frames, an op that runs once in each iteration. What reads only invariants waits for no other."""
+        """In a loop of frames, an op that runs once in each iteration, for what reads only invariants to wait for."""
         starts = (op for op in self.ops if op and op.type == "Identity" and op.inputs[0].op.type in SWITCHES)
         return list(itertools.islice((op for op in starts if op.inputs[0].op.inputs[1].op.type == "LoopCond"), 1))
 
@@ -123,7 +124,7 @@ class _Rewriter:
         self.ops.append(op)
         self.tensors += op.outputs
         if counts:
-            self.applied.added.append(op)
+            self.applied.added[op] = self.prefix
 
     @staticmethod
     def _origin(tensor: Any) -> str:

@@ -40,8 +40,8 @@ class JobHook(tf.train.SessionRunHook):
             job.model = ModelFacts.of(caller.spec, caller.features) if caller.spec else evaluates
         job.report_dir = self._report_dir or job.report_dir or caller.report_dir
         writes = caller.estimator is not None and job.model.mode == "train" and caller.estimator.config.is_chief
-        self._summary_dir = caller.estimator.model_dir if writes and not job.has_summary_writer else None
-        job.has_summary_writer |= writes
+        self._speaks, job.has_hook = not job.has_hook, True  # Of several hooks, the first speaks for the Job.
+        self._summary_dir = caller.estimator.model_dir if writes and self._speaks else None
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         if self._summary_dir and self._job.is_verified:
@@ -50,6 +50,10 @@ class JobHook(tf.train.SessionRunHook):
             writer.add_summary(tf.Summary(value=values), run_context.session.run(tf.train.get_global_step()))
             writer.flush()
             self._summary_dir = None
+
+    def end(self, session: Any) -> None:
+        if self._speaks and self._job.model.mode == "train":
+            self._job.check_room()
 
 
 class SwapHook(JobHook):

@@ -30,6 +30,9 @@ from mtflms.placement import ran, work
 from mtflms.placement.slices import slice_findings
 from mtflms.report import terminal
 from mtflms.report.model import Report
+from mtflms.units import format_size
+
+_NOTABLE_SHARE = 0.1
 
 
 class Job:
@@ -46,7 +49,7 @@ class Job:
         self.is_verified = False
         self.is_wrapped = False  # Whether a wrapper can build the graph again.
         self.steps_run = 0
-        self.has_summary_writer = False
+        self.has_hook = False
         self._outcome: Outcome | None = None
         self._fetches: Fetches | None = None
         self._meter: PeakMeter | None = None
@@ -130,6 +133,22 @@ class Job:
             raise
         self.steps_run += is_step
         return results
+
+    def check_room(self) -> None:
+        """Between steps, a card should hold the plan's variables and little else."""
+        if self._meter is None or self._outcome is None or not self._outcome.applied.chains:
+            return
+        for number, card in enumerate(self._outcome.cards):
+            foreign_bytes = (
+                self._meter.in_use_bytes(card) - card.taken_bytes - self._outcome.reading.program.resident_bytes(number)
+            )
+            if foreign_bytes > _NOTABLE_SHARE * card.limit_bytes:
+                message = (
+                    f"Something else has taken {format_size(foreign_bytes)} of {card.label} since the plan was made."
+                )
+                finding = Finding("room_lost", "warning", message, recovery.budget_to_try(self.report))
+                terminal.print_findings([finding])
+                self._publish([finding])
 
     def _advise_on(self, error: Any) -> None:
         """The error keeps its type, for programs that catch it, and gains the budget to try."""

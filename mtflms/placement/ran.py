@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from mtflms.core.program import HOST, Program
@@ -16,7 +16,7 @@ from mtflms.graph.rewriter import Applied
 from mtflms.report.model import Device
 from mtflms.units import format_size, size_to_paste
 
-_INLINED = re.compile(r"^.*/(?:body|cond)/_\d+/")  # The prefix that a function's ops get when it is inlined.
+_INLINED = re.compile(r"(?<=/body/)_\d+/")  # The number that a loop's body gets when it is inlined.
 _COPIES = ("_CopyFromGpuToHost", "_CopyFromHostToGpu")
 _PLAN_TOLERANCE = 1.15
 _KEEP_OPTIONS = "Make the session with tf.compat.v1.Session after the rewrite, and add no Grappler passes of your own."
@@ -47,11 +47,9 @@ class Ran:
 
     def differences(self, applied: Applied, fetched: Collection[Any]) -> list[Finding]:
         """`fetched` holds the top-level ops that the run asked for; a subset of the step needs only its own copies."""
-        graphs = {op.graph for op in fetched}
-        planned = [op for op in applied.added if op in fetched or op.graph not in graphs]
-        lost = [op.name for op in planned if op.type in _COPIES and op.name not in self.nodes]
-        ours = {op.name for op in applied.added}
-        foreign = [n for n, node in self.nodes.items() if node.op in _COPIES and n not in ours and "mtflms/" not in n]
+        planned = {op: prefix for op, prefix in applied.added.items() if op in fetched or prefix}
+        lost = [op.name for op in planned if op.type in _COPIES and planned[op] + op.name not in self.nodes]
+        foreign = [n for n, node in self.nodes.items() if node.op in _COPIES and "mtflms/" not in n]
         clusters = [name for name, node in self.nodes.items() if node.op in ("_XlaRun", "_XlaCompile")]
         problems = (
             (lost, "Planned copies did not run"),
@@ -71,11 +69,11 @@ class Ran:
             if names
         ]
 
-    def _merged_repeats(self, planned: Sequence[Any]) -> list[str]:
+    def _merged_repeats(self, planned: Mapping[Any, str]) -> list[str]:
         """A repeat may vanish into a simpler op, which is fine. It is lost if its reader reads the original again."""
         merged = []
-        for op in planned:
-            if op.type not in _COPIES and op.name not in self.nodes:
+        for op, prefix in planned.items():
+            if op.type not in _COPIES and not prefix and op.name not in self.nodes:
                 original = re.sub(r"^mtflms/again/", "", op.name)
                 readers = [self.nodes.get(reader.name) for tensor in op.outputs for reader in tensor.consumers()]
                 if any(node is not None and original in node.input for node in readers):

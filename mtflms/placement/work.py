@@ -74,7 +74,7 @@ def weigh(
 
 
 def _items(
-    reading: Reading, trips: int, ran_on: Callable[[str], int | None], planned: frozenset[str]
+    reading: Reading, trips: int, ran_on: Callable[[str], int | None], planned: frozenset[str], prefix: str = ""
 ) -> Iterator[_Item]:
     program = reading.program
     is_input: list[bool] = []  # What an input pipeline does to a batch on the host is no part of the model.
@@ -83,9 +83,10 @@ def _items(
         prepares = op.card == HOST and not op.work.is_heavy and all(is_input[other] for other in data)
         is_input.append(op.type.startswith((*walk.BATCH_SOURCES, "Placeholder")) or (prepares and bool(data)))
         if site.body and op.type != "Call":
-            yield from _items(site.body, trips * (op.loop.trips if op.loop else 1), ran_on, planned)
+            inside = trips * (op.loop.trips if op.loop else 1)
+            yield from _items(site.body, inside, ran_on, planned, prefix + site.body_prefix)
         elif op.type != RECEIVE and op.work.kind != "free":
-            card = ran_on(op.name)
+            card = ran_on(prefix + op.name)
             variables = [program.tensors[variable] for variable in op.writes]
             updated = sum(variable.bytes for variable in variables if variable.name not in planned)
             is_copy = is_input[-1] or (variables and not updated)

@@ -7,12 +7,18 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mtflms
+from mtflms.graph.session_options import with_exact_chunks
 from mtflms.integrations import recovery
 from tests.graph import models, runs
 from tests.graph.child import Child, refusal
 
 child = Child("40MiB")
 CARD_BYTES, LAST_STEP, SAVED_STEP, LOST_AFTER = 40 << 20, 6, 2, 3
+
+
+def _open_card():
+    """The first to open a card decides whether a full one waits ten seconds before it fails."""
+    tf.Session(graph=tf.Graph(), config=with_exact_chunks(models.on_cards("0"))).close()
 
 
 class Intruder(tf.train.SessionRunHook):
@@ -41,6 +47,7 @@ def _model_fn(features, mode):
 
 
 def _estimator(folder):
+    _open_card()
     config = models.run_config(folder, "0").replace(save_checkpoints_steps=SAVED_STEP)
     return tf.estimator.Estimator(_model_fn, config=config)
 
@@ -55,7 +62,7 @@ def _train(estimator, share, hooks=()):
 @child.case
 def recovered():
     estimator = mtflms.wrap_estimator(_estimator("run"))
-    report = _train(estimator, 0.15)
+    report = _train(estimator, 0.3)
     step = int(estimator.get_variable_value("global_step"))
     return {"report": report, "step": step, "next margin": recovery.margin_share("run/mtflms")}
 
@@ -65,8 +72,9 @@ def test_it_trains_to_the_last_step(recovered):
 
 
 def test_it_says_what_was_lost(recovered):
-    assert set(runs.alarms(recovered["report"])) == {"oom_recovered"}
-    message = recovered["report"]["findings"][0]["message"]
+    (message,) = [
+        finding["message"] for finding in recovered["report"]["findings"] if finding["code"] == "oom_recovered"
+    ]
     assert f"Steps lost: {LOST_AFTER - SAVED_STEP}" in message
     assert "input restarts" in message
 
@@ -75,6 +83,17 @@ def test_the_margin_that_worked_is_remembered(recovered):
     device = recovered["report"]["devices"][0]
     assert recovered["next margin"] * device["budget_bytes"] == pytest.approx(device["margin_bytes"], abs=1)
     assert recovered["next margin"] >= 0.15
+
+
+@child.case
+def squeezed():
+    estimator = mtflms.wrap_estimator(_estimator("run"))
+    return {"report": _train(estimator, 0.15), "step": int(estimator.get_variable_value("global_step"))}
+
+
+def test_a_card_that_loses_a_little_room_trains_on_with_a_finding(squeezed):
+    assert squeezed["step"] == LAST_STEP
+    assert {"room_lost", "oom_recovered"} & set(runs.alarms(squeezed["report"]))
 
 
 @child.case
@@ -105,7 +124,7 @@ def test_it_gives_up_after_a_few_tries(hopeless):
 @child.case
 def bare_hook():
     with pytest.raises(tf.errors.ResourceExhaustedError) as raised:
-        _train(_estimator("run"), 0.15, [mtflms.SwapHook()])
+        _train(_estimator("run"), 0.3, [mtflms.SwapHook()])
     return str(raised.value)
 
 
