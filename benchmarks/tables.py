@@ -12,13 +12,12 @@ import tensorflow.compat.v1 as tf
 
 import mtflms
 from benchmarks import commands, endurance, plot, workloads
-from benchmarks.trial import COMPARED_STEPS, LINKS, Trial, cards_of, race
+from benchmarks.trial import COMPARED_STEPS, LARGE_MIB, LINKS, Trial, cards_of, race
 from benchmarks.workloads import MINI, NAMED, Workload
 from mtflms import softgpu
 from mtflms.units import MIB
 
 Rows = list[list[str]]
-_LARGE_MIB = 6000
 _RUN = ["card", "link", "slowdown", "predicted", "lower bound", "time: predicted / measured", "peak", "predicted peak"]
 _RUN += ["to host", "recomputed", "same results"]
 
@@ -32,13 +31,15 @@ def _yes(is_so: bool) -> str:
 
 
 def _stock(workload: Workload) -> Trial:
-    return Trial(workload, cards_of(_LARGE_MIB, workload.cards))
+    return Trial(workload, cards_of(LARGE_MIB, workload.cards))
 
 
 def _ours(stock: Trial, card_mib: int, link: str, timed_steps: int = 3, **settings: Any) -> tuple[Trial, float | None]:
     speed = stock.link(link) if link in LINKS else 0
     trial = Trial(stock.workload, cards_of(card_mib, stock.workload.cards), speed, mtflms.SwapConfig(**settings))
-    return trial, race(trial, stock, timed_steps)
+    slowdown = race(trial, stock, timed_steps)
+    print(f"  {card_mib} MiB, {link} link{', swap only' * bool(settings)}: {slowdown or 0:.2f} (emulated)", flush=True)
+    return trial, slowdown
 
 
 def _row(stock: Trial, trial: Trial, link: str, slowdown: float | None) -> list[str]:

@@ -18,7 +18,9 @@ from benchmarks import workloads
 from benchmarks.run import CARD_MIB
 from benchmarks.workloads import Workload
 from mtflms import softgpu
+from mtflms.graph.session_options import with_exact_chunks
 
+LARGE_MIB = 6000
 WARM_UP_STEPS = 2
 COMPARED_STEPS = 5
 LINKS = {"fast": 0.25, "PCIe": 1.5, "slow": 5.0}  # The time to copy the activations once, over the stock step's.
@@ -59,7 +61,7 @@ class Cards(NamedTuple):
         config.gpu_options.visible_device_list = ",".join(map(str, self.indices))
         config.gpu_options.per_process_gpu_memory_fraction = self.mib / CARD_MIB
         config.gpu_options.experimental.disallow_retry_on_allocation_failure = True  # Any wait for memory is a failure.
-        return config
+        return config if self.mib == LARGE_MIB else with_exact_chunks(config)  # As the wrappers open a card.
 
 
 _unopened = itertools.count()

@@ -20,6 +20,7 @@ MARGIN_SHARE = 0.03
 _UNORDERED_SHARE = 0.07  # A step that is left alone gets no replay of the allocator, so it gets more to spare.
 _STATE_SHARES = (0.8, 0.6, 0.4, 0.2, 0.0)  # How much of a card its state may keep, in the plans that are compared.
 _GOOD_ENOUGH = 1.1
+_LITTLE_STATE = 0.4
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def fit(
         if best and _cost(plan) >= _cost(best[0]):
             break
         best = plan, pieces, streamed
-        if all(own.simulation.seconds <= _GOOD_ENOUGH * own.stock.seconds for own in plan.cards.values()):
+        if _is_good_enough(plan):
             break
     if best is None:
         raise _smallest_budget(refusal[1], budgets, margin_share, refusal[0]) from None
@@ -66,6 +67,15 @@ def fit(
 
 def bytes_of(pieces: Sequence[Piece], card: int) -> int:
     return sum(piece.bytes for piece in pieces if piece.card == card)
+
+
+def _is_good_enough(plan: Plan) -> bool:
+    """Moving more state cannot help a plan that is fast already, or whose state takes little of the card."""
+    return all(
+        own.simulation.seconds <= _GOOD_ENOUGH * own.stock.seconds
+        or (not plan.loops and plan.program.resident_bytes(card) <= _LITTLE_STATE * own.room.card_bytes)
+        for card, own in plan.cards.items()
+    )
 
 
 def _cost(plan: Plan) -> tuple[float, float]:

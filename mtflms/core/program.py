@@ -5,6 +5,7 @@ Ops and tensors are named by their index. A card is an index into `Program.cards
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -128,6 +129,10 @@ class Program:
                 mask, bit = mask | bit, bit << 1
             masks.append(mask)
         return masks
+
+    @cached_property
+    def writer_counts(self) -> Counter[int]:
+        return Counter(variable for op in self.ops for variable in op.writes)
 
     def runs_on(self, op: Op, card: int) -> bool:
         """A loop runs on every card that its body uses."""

@@ -53,7 +53,8 @@ def best_schedule(timeline: Timeline, room: Room) -> Schedule:
     plain = _score(Gaps(timeline), room)
     assert plain is not None
     candidates = [plain]
-    if plain.schedule.sends and (cuts := Cuts(timeline, activation_peak(timeline), room.recompute)).price_range():
+    swaps = len(plain.schedule.sends) > len(plain.gaps.stores)
+    if swaps and (cuts := Cuts(timeline, activation_peak(timeline), room.recompute)).price_range():
         candidates += _sweep(cuts, room)
     candidates.sort(key=lambda candidate: candidate.score)
     for candidate in candidates[:_REPAIRED_CANDIDATES]:

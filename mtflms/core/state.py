@@ -67,7 +67,7 @@ def _arguments(body: Program) -> list[int]:
 def _is_understood(program: Program, users: Mapping[int, list[int]], variable: int, may_write: bool) -> bool:
     """It has at most one writer, whose result nothing reads, and nothing else needs to be on its device."""
     writers = [index for index in users.get(variable, ()) if variable in program.ops[index].writes]
-    if len(writers) > may_write or len(writers) != sum(variable in op.writes for op in program.ops if op.writes):
+    if len(writers) > may_write or len(writers) != program.writer_counts[variable]:
         return False  # The second: a writer that reaches it through a view, as in `tf.cond`.
     for index in users.get(variable, ()):
         op = program.ops[index]

@@ -7,7 +7,6 @@ that hole is the best fit there is.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
 
 from mtflms.graph import surgery
@@ -18,7 +17,7 @@ from mtflms.graph.reader import Reading, Site
 def rehome_variables(reading: Reading, chained: Iterable[int]) -> list[Site]:
     """Returns the Reading's sites, in which an edge from an assignment now waits for the copy as well."""
     program, sites = reading.program, list(reading.sites)
-    writers = Counter(variable for op in program.ops for variable in op.writes)
+    writers = program.writer_counts
     for index in chained:
         op = program.ops[index] if index < len(program.ops) else None
         if op is None or op.type != "AssignVariableOp" or sites[index].exits or [writers[v] for v in op.writes] != [1]:
