@@ -60,10 +60,18 @@ def launched(model_dir: str | None, verbose: bool) -> Iterator[Launch]:
         launch._watch()
         try:
             yield launch
+            _log_verdict(launch)
         except MtflmsError as error:
             raise _recorded(without_gin_trail(error), launch) from None
         except Exception as error:
             raise _explained(error, launch) from None
+
+
+def _log_verdict(launch: Launch) -> None:
+    """The terminal's lines bypass the log, and `mtflms doctor` needs them to judge it."""
+    if report := journal.latest():
+        codes = [f"mtflms: [{f.code}] {f.message}\n" for f in report.findings if f.code == "no_gpu"]
+        launch.log("mtflms: ok.\n" if report.placement.verdict == "ok" else "".join(codes))
 
 
 def start_tensorflow(cards: SoftwareCards) -> None:

@@ -18,6 +18,7 @@ from mtflms.core.program import NONE
 from mtflms.core.swaps import Schedule
 from mtflms.core.timeline import Timeline
 
+HEADROOM_REQUESTS = 1.5
 _GUESSES = 4
 _UNSPLIT_BYTES = 128 << 20
 _UNBOUNDED = 1 << 60
@@ -26,7 +27,7 @@ _CRUMB_BYTES, _CRUMB_CHANCE, _CRUMB_STEPS = 256, 0.1, 40  # Stand-ins for the sm
 _CARRIED_BYTES = 1 << 16
 
 
-def headroom(timeline: Timeline, card_bytes: int, requests: float = 1.0) -> np.ndarray:
+def headroom(timeline: Timeline, card_bytes: int, requests: float = HEADROOM_REQUESTS) -> np.ndarray:
     """The bytes to leave free at each step: so many of the common large `requests`, or half the step's own."""
     size = timeline.size
     largest = np.array([size[step.makes[0]] if step.makes else 0 for step in timeline.steps])

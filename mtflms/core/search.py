@@ -20,7 +20,7 @@ _COARSE_PRICES = 7
 _REFINEMENTS = 3
 _REPAIRS = 10
 _REPAIRED_CANDIDATES = 3
-_SAFER_HEADROOM = (2.0, 1.5)
+_SAFER_HEADROOM = (2.5, 2.0)
 _PRICE_OF_SAFETY = 1.03
 
 
@@ -98,11 +98,13 @@ def _sweep(cuts: Cuts, room: Room) -> list[_Candidate]:
     return list(filter(None, seen.values()))
 
 
-def _capacity(gaps: Gaps, room: Room, requests: float = 1.0) -> np.ndarray:
+def _capacity(gaps: Gaps, room: Room, requests: float = allocator.HEADROOM_REQUESTS) -> np.ndarray:
     return np.maximum(room.card_bytes - allocator.headroom(gaps.timeline, room.card_bytes, requests), gaps.least_usage)
 
 
-def _score(gaps: Gaps, room: Room, slack_bytes: int = 0, requests: float = 1.0) -> _Candidate | None:
+def _score(
+    gaps: Gaps, room: Room, slack_bytes: int = 0, requests: float = allocator.HEADROOM_REQUESTS
+) -> _Candidate | None:
     if gaps.least_usage.max() > room.card_bytes:
         return None
     schedule = schedule_swaps(gaps, _capacity(gaps, room, requests), room.costs, slack_bytes)

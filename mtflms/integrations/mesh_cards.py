@@ -26,7 +26,8 @@ def count_cards(placement: PlacementConfig) -> int:
         raise PlacementError(cause.message, cause.fix, code="no_gpu")
     journal.note(dataclasses.replace(cause, severity="cause"))
     raise PlacementError(
-        f"TensorFlow has no usable GPU, because of {cause.code}. Cure that, or let the model run on the CPU.",
+        f"TensorFlow has no usable GPU, because of {cause.code}. Cure that, rehearse on a software card "
+        "(mtflms --softgpu 4GiB ...), or let the model run on the CPU.",
         gin_flag("PlacementConfig.on_fallback", "warn"),
         code="no_gpu",
     )

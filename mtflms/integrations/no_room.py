@@ -20,7 +20,8 @@ def refusal(error: NoRoomError, card: Card, budget_bytes: int, swap: SwapConfig,
         smallest += f" (on a larger card: TensorFlow can use {format_size(card.limit_bytes)} of this one)"
     return DoesNotFitError(
         f"The step cannot fit in {format_size(budget_bytes)} on {card.label}. {cause}.",
-        f"The smallest budget that works: {smallest}\nTo need less, {_way_to_need_less(by_state, swap, model)}",
+        f"The smallest budget that works: {smallest}\n"
+        f"To need less, though perhaps not yet little enough, {_way_to_need_less(by_state, swap, model)}",
     )
 
 

@@ -13,7 +13,7 @@ child = Child(runs.CARDS)
 
 def _branches(x):
     def on_even_steps():
-        return tf.tanh(tf.sin(tf.tanh(tf.matmul(x, kernel))))
+        return tf.tanh(tf.matmul(x, kernel))
 
     kernel = tf.get_variable("branch", [models.WIDTH] * 2, initializer=tf.glorot_uniform_initializer(seed=1))
     return tf.cond(tf.equal(tf.train.get_or_create_global_step() % 2, 0), on_even_steps, lambda: 0.5 * x)

@@ -6,6 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import mtflms
 from benchmarks import workloads
+from benchmarks.trial import make_reference
 from benchmarks.workloads import Workload
 from mtflms import softgpu
 from mtflms.units import MIB
@@ -149,7 +150,14 @@ def transformer(form):
     def run(folder, cards, wrap):
         cards = ",".join(cards[: workload.cards])
         config = models.run_config(folder, cards)
-        estimator = wrap(tf.estimator.Estimator(workloads.model_fn(workload, folder), config=config))
+
+        def model_fn(features, mode):
+            spec = workloads.model_fn(workload, folder)(features, None, mode)
+            if folder == "stock":
+                make_reference(spec.train_op)
+            return spec
+
+        estimator = wrap(tf.estimator.Estimator(model_fn, config=config))
         losses = models.Losses()
         with models.behaviour(1):
             trained = models.measured(cards, lambda: estimator.train(workloads.input_fn(workload), [losses], 3) and 0)
@@ -160,7 +168,7 @@ def transformer(form):
 
 def test_mesh_tf_streams_its_slices(transformer):
     stock, ours = transformer["stock"], transformer["ours"]
-    assert ours["results"] == pytest.approx(stock["results"], rel=1e-3)  # Stock races on the global step.
+    assert ours["results"] == pytest.approx(stock["results"], rel=1e-4)
     assert min(card["peak_bytes"] for card in stock["cards"]) > runs.BUDGET_BYTES
     assert all(device["host_state_bytes"] for device in ours["report"]["devices"])
     assert (ours["waits"], runs.alarms(ours["report"])) == (0, [])
