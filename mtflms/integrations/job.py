@@ -205,7 +205,9 @@ class Job:
             for device in self.report.devices
         )
         if self.report.action != "disabled":
-            findings += [finding for device in devices for finding in ran.peak_findings(device)]
+            findings += [
+                finding for device in devices for finding in ran.peak_findings(device, outcome.bounds.get(device.name))
+            ]
         if self.report.placement.verdict != "ok":  # The user has been warned, and chose to go on.
             placement = dataclasses.replace(placement, verdict=self.report.placement.verdict)
             findings = [finding for finding in findings if finding.code != "op_on_cpu"]

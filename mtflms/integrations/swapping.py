@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -44,6 +44,7 @@ class Outcome:
     applied: Applied = field(default_factory=Applied)
     host_state: frozenset[str] = frozenset()
     host_budget_bytes: int | None = None
+    bounds: Mapping[str, int] = field(default_factory=dict)  # The most that the plan allows, by card.
 
 
 def swap_step(
@@ -104,7 +105,10 @@ def swap_step(
         tensor.graph.prevent_feeding(tensor)  # What is fed to one would reach its twin's readers too.
     state = frozenset(program.tensors[piece.key].name for piece in fitted.on_host if piece.loop == NONE)
     action: Literal["rewritten", "ordered"] = "rewritten" if applied.added else "ordered"
-    return Outcome(action, reading, context.placer, cards, tuple(devices), findings, applied, state, host.budget_bytes)
+    bounds = {cards[n].label: own.peak_bytes for n, own in fitted.plan.cards.items()}
+    return Outcome(
+        action, reading, context.placer, cards, tuple(devices), findings, applied, state, host.budget_bytes, bounds
+    )
 
 
 def _budget_bytes(card: Card, swap: SwapConfig | None) -> int:

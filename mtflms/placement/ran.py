@@ -102,12 +102,13 @@ class Ran:
         return late
 
 
-def peak_findings(device: Device) -> list[Finding]:
+def peak_findings(device: Device, bound_bytes: int | None) -> list[Finding]:
+    """`bound_bytes` is the most that the plan allows at any link speed, if there is a plan."""
     measured_bytes, budget_bytes = device.measured_peak_bytes, device.budget_bytes
     if measured_bytes is None or budget_bytes is None:
         return []
     if measured_bytes <= budget_bytes:
-        if not device.timing or measured_bytes <= _PLAN_TOLERANCE * (device.predicted_peak_bytes or 0):
+        if bound_bytes is None or measured_bytes <= _PLAN_TOLERANCE * bound_bytes:
             return []
         message = f"{device.name} peaked at {format_size(measured_bytes)}: within its budget, but well above the plan."
         return [Finding("peak_over_plan", "harmless", message)]

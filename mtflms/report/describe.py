@@ -15,6 +15,7 @@ from mtflms.core.estimates import stock_profile
 from mtflms.core.planner import Plan
 from mtflms.core.program import HOST, NONE, RECEIVE, Program
 from mtflms.core.recompute import activation_peak
+from mtflms.core.simulate import expected_usage
 from mtflms.report.model import Device, Span, TensorRow, Timing
 from mtflms.report.scopes import layer_of
 
@@ -80,7 +81,7 @@ def describe_plan(device: Device, plan: Plan, card: int, state_bytes: int = 0) -
     bound, link = _bound(plan, card), own.room.costs.link
     return dataclasses.replace(
         device,
-        predicted_peak_bytes=own.peak_bytes,
+        predicted_peak_bytes=int(usage.max()),
         to_host_bytes=totals["to_host"],
         to_device_bytes=totals["to_device"],
         recomputed_bytes=totals["recomputed"],
@@ -124,7 +125,7 @@ def _collect(
     totals["to_device"] += trips * sum(size[load.buffer] for load in schedule.loads)
     totals["recomputed"] += trips * sum(size[buffer] for buffer in repeated)
 
-    peak, split = int(schedule.usage.argmax()), activation_peak(own.stock)
+    peak, split = int(expected_usage(schedule, own.simulation).argmax()), activation_peak(own.stock)
     made = {buffer: at for at, step in enumerate(own.stock.steps) for buffer in step.makes + step.arrives}
     last_read = {buffer: at for at, step in enumerate(own.stock.steps) for buffer in step.reads + step.holds}
     on_card = _on_card_at(plan, card, peak) if holds_peak else set()
@@ -172,22 +173,28 @@ def _on_card_at(plan: Plan, card: int, position: int) -> set[int]:
             alive.setdefault(buffer, False)
         for buffer in step.reads + step.holds:
             alive.setdefault(buffer, (buffer, at) not in later)
-    # A buffer that is sent to the host keeps its room until a step waits for the copy.
-    leaving = {s.buffer for s in schedule.sends if s.made <= position and (s.fence == NONE or position < s.fence)}
+    # A buffer that is sent to the host keeps its room until the copy ends.
+    simulation = plan.cards[card].simulation
+    sends = zip(schedule.sends, simulation.sends, strict=True)
+    leaving = {
+        s.buffer for s, (_, end) in sends if s.made <= position and simulation.steps[position].start_seconds < end
+    }
     return leaving | {buffer for buffer, is_alive in alive.items() if is_alive}
 
 
 def _usage_over_time(plan: Plan, card: int) -> tuple[np.ndarray, np.ndarray]:
     own = plan.cards[card]
     times = [np.array([interval.start_seconds for interval in own.simulation.steps])]
-    usage = [own.schedule.usage]
+    usage = [expected_usage(own.schedule, own.simulation)]
     for at, step in enumerate(own.schedule.timeline.steps):
         if step.op in plan.loops:
             inner_times, inner_usage = _usage_over_time(plan.loops[step.op], card)
             shown = min(plan.trips(step.op), _SHOWN_TRIPS)
             stretch = step.seconds / shown / (plan.loops[step.op].cards[card].simulation.seconds or 1)
             times += [times[0][at] + step.seconds * trip / shown + stretch * inner_times for trip in range(shown)]
-            usage += [inner_usage + usage[0][at] - inner_usage.max()] * shown
+            outside = usage[0][at] - plan.loops[step.op].cards[card].peak_bytes
+            usage[0][at] = outside + inner_usage.max()
+            usage += [outside + inner_usage] * shown
     order = np.argsort(np.concatenate(times), kind="stable")
     return np.concatenate(times)[order], np.concatenate(usage)[order]
 
