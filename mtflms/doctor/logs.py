@@ -41,7 +41,7 @@ class _Match:
 
 
 def diagnose_stream(stream: IO[bytes], name: str = "The log", lines_before: int = 0) -> Diagnosis:
-    """Reads a log to its end, in constant memory. It may be compressed, and in any usual encoding."""
+    """Reads a log to its end, in constant memory. It may be compressed."""
     scanner, notes = Scanner(RULES), []
     try:
         for window in windows(stream, name, lines_before):

@@ -8,7 +8,6 @@ in lower case. A window maps a place in that text back to a line and its number.
 from __future__ import annotations
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -16,11 +15,12 @@ import re
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import IO, Any
 
+import webencodings
+
 from mtflms.errors import ConfigError
-from mtflms.files import detect_encoding
 from mtflms.units import MIB, format_size
 
 MAX_LINE_BYTES = 128 * MIB
@@ -142,21 +142,17 @@ def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def _utf8(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    head = next(blocks, b"")
-    encoding = detect_encoding(head)
-    decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-    text = decoder.decode(head).replace("\0", "")
+    texts, _ = webencodings.iter_decode(blocks, webencodings.UTF8, errors="replace")
+    head = next(texts, "")
+    text = head.replace("\0", "")
     if len(_CONTROLS.findall(text)) > len(text) // 32 + 2 or (len(head) > 4 and not text):
         raise ConfigError(
             f"{name} is a binary file, not a log.",
             "Give the text that the run printed: YOUR_COMMAND 2>&1 | tee run.log; mtflms doctor run.log",
         )
     line_end = b"\n" if "\n" in text else b"\r"
-    yield text.encode().replace(line_end, b"\n")
-    for block in blocks:
-        # Zero bytes come from a crash, or from UTF-16 that was appended to UTF-8.
-        plain = block if encoding.startswith("utf-8") else decoder.decode(block).encode()
-        yield plain.replace(b"\0", b"").replace(line_end, b"\n")
+    for text in chain([head], texts):
+        yield text.encode().replace(b"\0", b"").replace(line_end, b"\n")  # A crash leaves zero bytes in a file.
 
 
 def _whole_lines(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:

@@ -66,10 +66,15 @@ def test_a_disguise_changes_no_answer(disguise):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_encodings_and_compression_change_nothing(encoding, pack):
-    log = "caf\xe9\n" + logs.SKIPPED + logs.COLOCATED + "Killed\n"
-    assert read(pack(log.encode(encoding))) == diagnose_text(log)
+    log = "caf\xe9 " + logs.SKIPPED + logs.COLOCATED + "Killed\n"
+    assert read(pack(f"\ufeff{log}".encode(encoding))) == diagnose_text(log)
+
+
+def test_a_bad_byte_is_replaced_and_spoils_nothing_else():
+    (cause,) = read("caf\xe9 \u65e5\u672c ".encode() + b"\xe9 Dst tensor is not initialized").root_causes
+    assert cause.evidence == ("line 1: caf\xe9 \u65e5\u672c \ufffd Dst tensor is not initialized",)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
