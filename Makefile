@@ -14,7 +14,7 @@ BYTECODE = --compile-bytecode
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-newest test-horovod lint bench bench-card install
+.PHONY: demo test test-newest test-horovod fuzz lint bench bench-card install
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt constraints-3.12.txt
@@ -43,6 +43,10 @@ test-newest: $(INSTALLED)
 # Builds Horovod once, which takes minutes and needs cmake and g++, so it is no part of `make test`.
 test-horovod: $(INSTALLED)
 	tests/horovod/run.sh $(VENV) $(VENV)-horovod
+
+# Trains 2,000 generated programs with stock and through each way in. `make fuzz SEEDS=100:200` runs others.
+fuzz: $(INSTALLED)
+	$(BIN)/python -m tests.generated.fuzz $(SEEDS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
