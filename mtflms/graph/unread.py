@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from mtflms.graph import collectives, walk
 from mtflms.graph.kernels import signature
-from mtflms.graph.op_facts import MERGES, RUNS_A_FUNCTION, SWITCHES
+from mtflms.graph.op_facts import MERGES, SWITCHES
 
 _CONTROL_FLOW = frozenset({*MERGES, *SWITCHES, *walk.ENTERS, *walk.EXITS, *walk.NEXT_ITERATIONS, "LoopCond"})
 _FED = ("Placeholder", *walk.BATCH_SOURCES)
@@ -48,10 +48,13 @@ def among(ops: Sequence[Any], step_ops: Collection[Any], wanted: Collection[Any]
 
 
 def _only_computes(op: Any) -> bool:
-    """What reads a Switch or an input stays: only a data edge says which branch is taken, or is cut by a feed."""
-    if not op.outputs or op.type in RUNS_A_FUNCTION or op.type == "PyFuncStateless":
+    if not op.outputs or op.type == "PyFuncStateless":
         return False
     if signature(op.type).is_stateful or walk.has_effect(op) or collectives.is_collective(op.type):
         return False
-    types = [op.type, *(tensor.op.type for tensor in op.inputs)]
-    return not any(own in _CONTROL_FLOW or own.startswith(_FED) for own in types)
+    return not any(map(_needs_a_data_edge, (op, *(tensor.op for tensor in op.inputs))))
+
+
+def _needs_a_data_edge(op: Any) -> bool:
+    """Only a data edge says which branch is taken, is cut by a feed, or runs a function. See Note [Edges from calls]."""
+    return op.type in _CONTROL_FLOW or op.type.startswith(_FED) or walk.runs_a_function(op)

@@ -1,4 +1,9 @@
-"""Walks a tf.Graph: what a fetch needs, what changes state, and which loop each op is in."""
+"""Walks a tf.Graph: what a fetch needs, what changes state, and which loop each op is in.
+
+Note [Edges from calls]: TensorFlow inlines a call, a branch or a loop before it runs. A control edge from such an op
+then waits only for the function's control outputs, and a function that was made in graph mode has none. What lies behind
+one of its results runs, and is waited for, only if that result is read.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.kernels import signature
-from mtflms.graph.op_facts import MERGES, SWITCHES
+from mtflms.graph.op_facts import MERGES, RUNS_A_FUNCTION, SWITCHES
 
 ENTERS = ("Enter", "RefEnter")
 EXITS = ("Exit", "RefExit")
@@ -77,6 +82,11 @@ def written_inputs(op: Any) -> Sequence[int]:
     if op.type.startswith(_RESOURCE_WRITERS) and op.inputs[0].dtype == tf.resource:
         return [position for position, tensor in enumerate(op.inputs) if tensor.dtype == tf.resource]
     return () if op.type in _ONLY_PASS_A_REF else signature(op.type).ref_inputs
+
+
+def runs_a_function(op: Any) -> bool:
+    """An op may also be named after the function that it calls."""
+    return op.type in RUNS_A_FUNCTION or signature(op.type).op_def is None
 
 
 def has_effect(op: Any) -> bool:
