@@ -1,60 +1,123 @@
-"""Reads text as people save it, and writes files so that a kill never leaves half of one."""
+"""Reads text strictly, and writes files so that a kill never leaves half of one."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
+import functools
+import io
+import itertools
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
+
+import webencodings
 
 from mtflms.errors import ConfigError
+from mtflms.findings import gin_flag
 from mtflms.units import MIB, format_size
 
+MAX_LINE_CHARACTERS = 16_000_000
+
+_BLOCK_BYTES = 1 << 16
 _TAIL_LINES, _TAIL_BYTES = 30, 1 << 16
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
-def detect_encoding(head: bytes, is_whole: bool = False) -> str:
-    """Names the codec for a file that starts with `head`: UTF-8, -16 or -32, else Windows' own."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4 and min(even, odd) <= max(even, odd) // 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head, final=is_whole)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+class Encoding:
+    """The encoding of a file that has no byte order mark, by its name on the web or in Python.
+
+    `binding` is the Gin binding with which the user names it, if there is one.
+    """
+
+    def __init__(self, name: str = "utf-8", binding: str = "") -> None:
+        self.binding = binding
+        try:
+            self.codec = webencodings.lookup(name) or webencodings.Encoding(name, codecs.lookup(name))
+            "a".encode(self.codec.codec_info.name)  # Python has codecs that are not for text, such as 'hex'.
+        except (LookupError, ValueError):
+            raise ConfigError(
+                f"{binding or 'The encoding'} is {name!r}, which is not an encoding.",
+                "Give a name such as 'utf-8', 'windows-1252', 'shift_jis' or 'gbk'.",
+            ) from None
+
+    def cure(self, example: str) -> str:
+        if not self.binding:
+            return "Correct that line, or save the file as UTF-8."
+        return (
+            "If the other lines are right, correct that one. "
+            f"If the whole file has another encoding, name it, as in {gin_flag(self.binding, example)}"
+        )
+
+
+UTF_8 = Encoding()
 
 
 def read_bytes(path: str | Path, limit_bytes: int) -> bytes:
-    try:
-        with Path(path).open("rb") as file:
-            data = file.read(limit_bytes + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+    with _opened(path) as file:
+        data = file.read(limit_bytes + 1)
     if len(data) > limit_bytes:
         raise ConfigError(f"{path} is larger than the limit of {format_size(limit_bytes)}.", "Check the path.")
     return data
 
 
-def read_text(path: str | Path, limit_bytes: int = 16 * MIB) -> str:
-    """Returns a small file's text, with plain newlines and no byte order mark."""
-    data = read_bytes(path, limit_bytes)
+def read_text(path: str | Path, limit_bytes: int = 16 * MIB, encoding: Encoding = UTF_8) -> str:
+    """Returns a small file's text, with plain newlines and no byte order mark. A bad byte is refused with its line."""
+    return "".join(_decoded(path, [read_bytes(path, limit_bytes)], encoding))
+
+
+def read_lines(path: str | Path, encoding: Encoding = UTF_8) -> Iterator[str]:
+    """Streams the text that `read_text` would return, from a file of any size. Each line ends with a newline."""
+    number, unfinished = 1, io.StringIO()
+    with _opened(path) as file:
+        for text in _decoded(path, iter(functools.partial(file.read, _BLOCK_BYTES), b""), encoding):
+            first, *others = text.split("\n")
+            unfinished.write(first)
+            if unfinished.tell() > MAX_LINE_CHARACTERS:
+                raise ConfigError(
+                    f"{path}, line {number}, is longer than the limit of {MAX_LINE_CHARACTERS:,} characters.",
+                    "Shorten it, or check the path.",
+                )
+            if others:
+                lines = [unfinished.getvalue(), *others[:-1]]
+                number, unfinished = number + len(lines), io.StringIO()
+                unfinished.write(others[-1])
+                yield from (line + "\n" for line in lines)
+    if unfinished.tell():
+        yield unfinished.getvalue() + "\n"
+
+
+@contextlib.contextmanager
+def _opened(path: str | Path) -> Iterator[BinaryIO]:
     try:
-        text = data.decode(detect_encoding(data, is_whole=True))
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise ConfigError(f"{path} is not a text file.", "Check the path, or save the file as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        with Path(path).open("rb") as file:
+            yield file
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
+
+
+def _decoded(path: str | Path, blocks: Iterable[bytes], encoding: Encoding) -> Iterator[str]:
+    decoder = webencodings.IncrementalDecoder(encoding.codec, errors="strict")
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    line = 1
+
+    def refusal(text_before: str, fault: str, example: str) -> ConfigError:
+        number, name = line + text_before.count("\n"), decoder.encoding.name.upper()
+        return ConfigError(f"{path}, line {number}, is not {name} text: {fault}.", encoding.cure(example))
+
+    for block in itertools.chain(blocks, [b""]):
+        try:
+            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
+        except UnicodeDecodeError as error:
+            before = decoder.encoding.codec_info.decode(error.object[: error.start], "replace")[0]
+            fault = f"it has the byte 0x{error.object[error.start]:02X}"
+            raise refusal(newlines.decode(before, final=True), fault, "windows-1252") from None
+        except UnicodeError as error:  # Python's UTF-16 and UTF-32 insist on a byte order mark.
+            raise refusal("", str(error), "utf-16le") from None
+        if "\0" in text:
+            raise refusal(text.partition("\0")[0], "it has a zero byte, as binary files and UTF-16 do", "utf-16le")
+        line += text.count("\n")
+        yield text
 
 
 def quoted_tail(log: Path) -> str:
@@ -66,11 +129,18 @@ def quoted_tail(log: Path) -> str:
 
 def write_atomically(path: str | Path, content: str | bytes) -> None:
     """Replaces `path` in one step, and makes its folder if need be."""
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """Yields a path to write to, which takes the place of `path` if the block ends well."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

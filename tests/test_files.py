@@ -1,25 +1,27 @@
 import codecs
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mtflms import files
 from mtflms.errors import ConfigError
-from mtflms.files import cache_dir, detect_encoding, read_text, write_atomically
+from mtflms.files import Encoding, cache_dir, read_lines, read_text, write_atomically
 
 QUICK = settings(derandomize=True, deadline=None, database=None)
 LINES = st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff"), max_size=12), max_size=4)
-MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+MARKED = ["utf-8", "utf-16-le", "utf-16-be"]
 
 
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
     path = tmp_path_factory.mktemp("files") / "saved.txt"
 
-    def read_back(data, **limit):
+    def read_back(data, **options):
         path.write_bytes(data)
-        return read_text(path, **limit)
+        return read_text(path, **options)
 
     return read_back
 
@@ -31,14 +33,50 @@ def test_text_reads_the_same_however_it_was_saved(read, lines, encoding, newline
     assert read(newline.join(lines).encode()) == "\n".join(lines)
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "cp1252"])
-@pytest.mark.parametrize("text", ["name = 'café €'\n", "# café"])
-def test_text_without_a_mark(read, encoding, text):
-    assert read(text.encode(encoding)) == text
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("cp1252", "café €"), ("latin-1", "café"), ("shift_jis", "日本語"), ("koi8-r", "язык"), ("utf-16le", "café")],
+)
+def test_another_encoding_is_refused_until_it_is_named(read, name, text):
+    with pytest.raises(ConfigError, match=r"line 1, is not UTF-8 text.*\n.*save the file as UTF-8"):
+        read(text.encode(name))
+    assert read(text.encode(name), encoding=Encoding(name)) == text
 
 
-def test_a_head_that_ends_inside_a_character_is_still_utf_8():
-    assert detect_encoding("a€".encode()[:-1]) == "utf-8"
+def test_a_byte_order_mark_overrules_the_named_encoding(read):
+    assert read("été".encode("utf-8-sig"), encoding=Encoding("windows-1252")) == "été"
+
+
+@pytest.mark.parametrize("name", ["", "ansi-ish", "hex", "a\0"])
+def test_what_is_no_encoding_is_refused(name):
+    with pytest.raises(ConfigError, match=r"Some\.binding is .* not an encoding"):
+        Encoding(name, "Some.binding")
+
+
+@QUICK
+@given(LINES, st.sampled_from(MARKED), st.sampled_from(["\n", "\r\n", "\r"]), st.integers(1, 9))
+def test_a_stream_has_the_same_lines_and_finds_a_bad_one_wherever_its_blocks_end(
+    tmp_path_factory, lines, encoding, newline, block_bytes
+):
+    path = tmp_path_factory.getbasetemp() / "stream.txt"
+    good = ("\ufeff" + newline.join([*lines, "last"])).encode(encoding)
+    with mock.patch.object(files, "_BLOCK_BYTES", block_bytes):
+        path.write_bytes(good)
+        assert list(read_lines(path)) == [f"{line}\n" for line in [*lines, "last"]]
+        path.write_bytes(good + f"{newline}\udc92{newline}more".encode(encoding, "surrogatepass"))
+        with pytest.raises(ConfigError, match=f"line {len(lines) + 2}, is not {encoding[:5].upper()}"):
+            list(read_lines(path))
+
+
+def test_a_file_that_ends_inside_a_character_is_refused(read):
+    with pytest.raises(ConfigError, match=r"line 2, .* 0xE2"):
+        read("a\n€".encode()[:-1])
+
+
+def test_a_line_without_end_is_refused(tmp_path):
+    (path := tmp_path / "long.txt").write_text("short\n" + "a" * (files.MAX_LINE_CHARACTERS + 1))
+    with pytest.raises(ConfigError, match="line 2, is longer than"):
+        list(read_lines(path))
 
 
 @QUICK
@@ -47,7 +85,7 @@ def test_any_bytes_give_clean_text_or_a_refusal(read, mark, data):
     try:
         text = read(mark + data)
     except ConfigError as error:
-        assert "not a text file" in str(error)
+        assert "saved.txt, line " in str(error)
     else:
         assert not {"\0", "\r"} & set(text)
 

@@ -19,7 +19,7 @@ from mtflms.cli.cards import SoftwareCards
 from mtflms.cli.launch import LOG_NAME
 from mtflms.doctor import child, hardware
 from mtflms.errors import ConfigError, MtflmsError
-from mtflms.files import read_text, write_atomically
+from mtflms.files import write_atomically
 from mtflms.report import store
 from mtflms.units import MIB, format_size, size_to_paste
 
@@ -123,19 +123,21 @@ def _show_stock(folder: Path, cards: SoftwareCards, size_bytes: int) -> None:
     if run.returncode == 0:
         _say("It trained: this card is large enough for stock. Try a smaller one.")
         return
-    log = folder / "stock" / "mtflms" / LOG_NAME
-    failure = re.search(
-        r"OOM when allocating .*|Dst tensor is not initialized.*", read_text(log) if log.exists() else ""
-    )
+    failure = re.search(r"OOM when allocating .*|Dst tensor is not initialized.*", _log_in(folder / "stock" / "mtflms"))
     if not failure:
         sys.stderr.write(run.stderr.decode(errors="replace"))
         raise MtflmsError("The stock run failed, and not for want of memory.", "See its output above.")
     _say(f"It ran out of memory: {failure[0]}")
 
 
+def _log_in(folder: Path) -> str:
+    log = folder / LOG_NAME
+    return log.read_text(encoding="utf-8", errors="replace") if log.exists() else ""
+
+
 def _sum_up(folder: Path, size_bytes: int) -> None:
     # Mesh TF prints the loss of every step.
-    losses = [float(loss) for loss in re.findall(r"step, tf_loss\[([^\]]+)\]", read_text(folder / LOG_NAME))]
+    losses = [float(loss) for loss in re.findall(r"step, tf_loss\[([^\]]+)\]", _log_in(folder))]
     first, last = statistics.mean(losses[:3]), statistics.mean(losses[-3:])
     if not last < first:
         raise MtflmsError(f"The loss did not fall: it went from {first:.2f} to {last:.2f}.", f"See {folder}.")
