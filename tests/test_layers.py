@@ -10,7 +10,7 @@ import pytest
 from tests.processes import ROOT
 
 PACKAGE = ROOT / "mtflms"
-BASE = {"errors", "files", "findings", "units", "version"}
+BASE = {"errors", "files", "findings", "redaction", "secret_names", "secret_syntax", "units", "version"}
 BELOW_INTEGRATIONS = {"config", "compat", "core", "doctor", "graph", "placement", "report"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, BASE),
