@@ -15,13 +15,14 @@ from mtflms.findings import Finding, Severity
 from mtflms.units import MIB, format_size
 
 _NO_DEVICE, _STUB, _MISMATCHES = 100, 34, (803, 804)  # cuInit's statuses.
+_CUDA_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _BUSY_SHARE = 0.5
 _LOW_RAM_BYTES = 2048 * MIB
 
 
 def visibility_variables(build: Build) -> tuple[str, ...]:
     rocm = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if build.platform == "rocm" else ()
-    return (*rocm, "CUDA_VISIBLE_DEVICES")
+    return (*rocm, _CUDA_VISIBLE)
 
 
 def _chosen(value: str, cards: Sequence[Card]) -> list[Card]:
@@ -41,7 +42,13 @@ def _chosen(value: str, cards: Sequence[Card]) -> list[Card]:
 
 
 def visible_cards(build: Build, driver: Driver, environment: Mapping[str, str]) -> list[Card]:
+    """Returns the cards that a run would get. One that cannot be told from the others is a Card with only a name."""
+    if driver.cuda_uuids is not None:
+        by_uuid = {card.uuid: card for card in driver.cards}
+        return [by_uuid.get(uuid, Card(uuid)) for uuid in driver.cuda_uuids]
     cards = list(driver.cards)
+    if build.platform != "rocm" and len(cards) > 1 and re.search(r"(^|,)\s*\d", environment.get(_CUDA_VISIBLE, "")):
+        cards = [Card(card.uuid, uuid=card.uuid) for card in cards]  # See Note [Two numberings].
     for name in visibility_variables(build):
         if name in environment:
             cards = _chosen(environment[name], cards)
@@ -52,7 +59,7 @@ def visible_cards(build: Build, driver: Driver, environment: Mapping[str, str]) 
 
 def hidden(build: Build, driver: Driver, environment: Mapping[str, str]) -> Iterator[Finding]:
     settings = {name: environment[name] for name in visibility_variables(build) if name in environment}
-    if driver.cards:
+    if driver.cards or driver.cuda_uuids:
         is_hidden = not visible_cards(build, driver, environment) or driver.status == _NO_DEVICE
     else:
         is_hidden = any(not re.match(r"\s*(\d|GPU-|MIG-)", value) for value in settings.values())
@@ -143,7 +150,7 @@ def card_findings(build: Build, cards: Sequence[Card]) -> Iterator[Finding]:
                 else f"Use another card, or build TensorFlow with TF_CUDA_COMPUTE_CAPABILITIES={card.capability}",
             )
         if card in busy:
-            free = next((other.uuid for other in usable if other not in busy), "")
+            free = next((other.uuid for other in usable if other.total_bytes and other not in busy), "")
             pids = ",".join(str(pid) for pid, _, _ in card.holders)
             stop = f"Stop what holds it, or wait. To see it: {f'ps -fp {pids}' if pids else 'nvidia-smi'}"
             yield Finding(
@@ -154,7 +161,7 @@ def card_findings(build: Build, cards: Sequence[Card]) -> Iterator[Finding]:
                 f"export {visibility_variables(build)[0]}={free}" if free else stop,
                 tuple(f"process {pid} ({name}) holds {format_size(size)}" for pid, name, size in card.holders),
             )
-        if 0 < card.pcie_lanes < card.pcie_max_lanes:
+        if card.is_at_work and 0 < card.pcie_lanes < card.pcie_max_lanes:
             message = (
                 f"{card.name} has {card.pcie_lanes} of its {card.pcie_max_lanes} PCIe lanes, which slows swapping."
             )

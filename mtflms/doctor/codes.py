@@ -14,7 +14,7 @@ FIXES = {
     "Start a container with: docker run --gpus all",
     "driver_mismatch": "If the driver was updated since the last boot: sudo reboot. "
     "If not, install a newer one (Ubuntu: sudo ubuntu-drivers install).",
-    "gpu_hidden": "unset CUDA_VISIBLE_DEVICES, or set it to an index that nvidia-smi -L lists.",
+    "gpu_hidden": "unset CUDA_VISIBLE_DEVICES, or set it to a UUID that nvidia-smi -L lists.",
     "cpu_only_build": EXAMINE,
     "unsupported_gpu": "Install a TensorFlow that was built for this card's compute capability, or use another card. "
     "To compare the two: mtflms doctor",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import pynvml
 from mtflms.doctor.host import ROOT, read_counters, read_kernel_file, read_number
 
 _PCIE_GENERATIONS = {"2.5": 1, "5.0": 2, "8.0": 3, "16.0": 4, "32.0": 5, "64.0": 6}
+_AT_WORK_PERCENT = 50
 
 
 class Card(NamedTuple):
@@ -29,16 +31,23 @@ class Card(NamedTuple):
     pcie_lanes: int = 0
     pcie_max_lanes: int = 0
     uuid: str = ""
+    load_percent: int = 0
+
+    @property
+    def is_at_work(self) -> bool:
+        """An idle card may slow and narrow its PCIe link to save power. Only one at work shows what its slot gives."""
+        return self.load_percent >= _AT_WORK_PERCENT
 
 
 class Driver(NamedTuple):
-    """`problem` says why there is no driver to ask. `status` is cuInit's: 0 means that CUDA starts."""
+    """The GPU driver and its cards, in the order of nvidia-smi. `problem` says why there is no driver to ask."""
 
     version: str = ""
     cuda_version: str = ""
     problem: str = ""
-    status: int = 0
+    status: int = 0  # cuInit's: 0 means that CUDA starts.
     cards: Sequence[Card] = ()
+    cuda_uuids: Sequence[str] | None = None  # What CUDA lets this process use, in its order. None if it does not say.
 
 
 def nvidia(root: Path = ROOT) -> Driver:
@@ -59,7 +68,24 @@ def nvidia(root: Path = ROOT) -> Driver:
     supported = ctypes.c_int()
     cuda.cuDriverGetVersion(ctypes.byref(supported))
     cuda_version = f"{supported.value // 1000}.{supported.value % 1000 // 10}" if supported.value else ""
-    return Driver(version, cuda_version, status=cuda.cuInit(0), cards=cards)
+    status = cuda.cuInit(0)
+    return Driver(version, cuda_version, status=status, cards=cards, cuda_uuids=None if status else _cuda_uuids(cuda))
+
+
+def _cuda_uuids(cuda: ctypes.CDLL) -> list[str] | None:
+    """Note [Two numberings]: CUDA puts the fastest card first unless CUDA_DEVICE_ORDER says otherwise, and NVML
+    promises no order. CUDA_VISIBLE_DEVICES counts in CUDA's. So CUDA is asked, and the lists are joined by UUID.
+    """
+    # The second version gives a MIG slice its own UUID, so that it is not taken for the whole card.
+    get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", None) or getattr(cuda, "cuDeviceGetUuid", None)
+    count, device, octets, found = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16), []
+    if get_uuid is None or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        return None
+    for index in range(count.value):
+        if cuda.cuDeviceGet(ctypes.byref(device), index) or get_uuid(octets, device):
+            return None
+        found.append(f"GPU-{uuid.UUID(bytes=octets.raw)}")
+    return found
 
 
 def _ask(query: Callable[..., Any], *args: object) -> Any:
@@ -72,17 +98,18 @@ def _ask(query: Callable[..., Any], *args: object) -> Any:
 def _nvidia_card(handle: object) -> Card:
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()
+    load = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
     return Card(
         name=_ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA card",
         capability=".".join(map(str, _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle) or ())),
         total_bytes=memory.total if memory else 0,
         used_bytes=memory.used if memory else 0,
         holders=[(process.pid, _process_name(process.pid), process.usedGpuMemory or 0) for process in processes],
-        # An idle card drops to the first generation to save power, but keeps its lanes.
         pcie_generation=_ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle) or 0,
         pcie_lanes=_ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle) or 0,
         pcie_max_lanes=_ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle) or 0,
         uuid=_ask(pynvml.nvmlDeviceGetUUID, handle) or "",
+        load_percent=load.gpu if load else 0,
     )
 
 
@@ -122,4 +149,5 @@ def _amd_card(root: Path, node: Path) -> Card | None:
         pcie_lanes=read_number(device / "current_link_width") or 0,
         pcie_max_lanes=read_number(device / "max_link_width") or 0,
         uuid=f"GPU-{properties.get('unique_id', 0):016x}",
+        load_percent=read_number(device / "gpu_busy_percent") or 0,
     )

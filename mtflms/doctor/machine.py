@@ -131,7 +131,7 @@ def _table(system: _System, probe: Outcome | None, memory: host.Memory, software
         yield "GPUs it lists", f"unknown: the probe {probe.ending}" if gpus is None else listed
     yield "Driver", (driver.version or "none") + (f", for CUDA up to {driver.cuda_version}" * bool(driver.cuda_version))
     for index, card in enumerate(driver.cards):
-        yield f"Card {index}", _describe(card)
+        yield f"Card {index}", _describe(card, driver)
     for name in checks.visibility_variables(build):
         yield name, repr(os.environ[name]) if name in os.environ else "not set"
     for library in system.libraries:
@@ -140,12 +140,17 @@ def _table(system: _System, probe: Outcome | None, memory: host.Memory, software
     yield "RAM", f"{format_size(memory.available_bytes)} free of {format_size(memory.total_bytes)}, {limit}"
 
 
-def _describe(card: Card) -> str:
+def _describe(card: Card, driver: Driver) -> str:
+    link = f"PCIe {card.pcie_generation or '?'} x{card.pcie_lanes}"
+    if card.pcie_lanes < card.pcie_max_lanes and not card.is_at_work:
+        link += f" while idle (up to x{card.pcie_max_lanes})"
     parts = (
         card.name,
         card.capability and f"capability {card.capability}",
         card.total_bytes and f"{format_size(card.used_bytes)} of {format_size(card.total_bytes)} in use",
-        card.pcie_lanes and f"PCIe {card.pcie_generation or '?'} x{card.pcie_lanes}",
+        card.pcie_lanes and link,
+        card.uuid,
+        *(f"CUDA's device {index}" for index, uuid in enumerate(driver.cuda_uuids or ()) if uuid == card.uuid),
         *(f"held by {pid} ({name})" for pid, name, _ in card.holders),
     )
     return ", ".join(str(part) for part in parts if part)

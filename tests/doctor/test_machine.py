@@ -122,13 +122,33 @@ def test_a_driver_that_does_not_load_or_answer_is_no_driver(libraries, monkeypat
 
 def test_a_busy_card_on_a_narrow_link_names_its_holder(libraries, site, monkeypatch):
     site(broken_tensorflow("raise SystemExit(1)"))
-    for name, value in {"CARD_USED_GIB": 15, "CARD_HOLDER": os.getpid(), "CARD_LANES": 4}.items():
+    for name, value in {"CARD_USED_GIB": 15, "CARD_HOLDER": os.getpid(), "CARD_LANES": 4, "CARD_LOAD": 97}.items():
         monkeypatch.setenv(name, str(value))
     diagnosis = machine.examine()
     found = {finding.code: finding for finding in diagnosis.findings}
     assert found["gpu_busy"].evidence == (f"process {os.getpid()} ({psutil.Process().name()}) holds 15.0 GiB",)
     assert (found["gpu_busy"].severity, found["slow_link"].severity) == ("cause", "warning")
     assert "Test card, capability 8.6, 15.0 GiB of 16.0 GiB in use, PCIe 4 x4" in view.render(diagnosis)
+
+
+def test_a_link_that_is_narrow_while_idle_is_no_fault(libraries, site, monkeypatch):
+    site(broken_tensorflow("raise SystemExit(1)"))
+    monkeypatch.setenv("CARD_LANES", "4")
+    diagnosis = machine.examine()
+    assert "slow_link" not in {finding.code for finding in diagnosis.findings}
+    assert "PCIe 4 x4 while idle (up to x16)" in dict(diagnosis.table)["Card 0"]
+
+
+@pytest.mark.parametrize(
+    ("visible", "mig", "row", "is_busy"), [("0", 0, "Card 1", False), ("1", 0, "Card 0", True), ("1", 7, None, False)]
+)
+def test_the_card_that_cuda_gives_is_the_one_judged(libraries, site, monkeypatch, visible, mig, row, is_busy):
+    site(broken_tensorflow("raise SystemExit(1)"))
+    for name, value in {"CARDS": 2, "CARD_USED_GIB": 15, "CUDA_VISIBLE_DEVICES": visible, "MIG": mig}.items():
+        monkeypatch.setenv(name, str(value))
+    diagnosis = machine.examine()
+    assert {finding.code for finding in diagnosis.root_causes} == {"tensorflow_broken", *["gpu_busy"] * is_busy}
+    assert next((subject for subject, state in diagnosis.table if "CUDA's device 0" in state), None) == row
 
 
 @pytest.mark.parametrize(
@@ -193,7 +213,18 @@ def test_software_cards_are_seen():
 def test_visible_devices_are_read_as_cuda_reads_them(value, names):
     driver = Driver(cards=[Card("a", uuid="GPU-a1"), Card("b", uuid="GPU-b2")])
     cards = checks.visible_cards(installed.Build(), driver, {"CUDA_VISIBLE_DEVICES": value})
-    assert "".join(card.name for card in cards) == names
+    assert "".join(card.uuid[4] for card in cards) == names
+
+
+def test_an_index_is_not_taken_for_nvmls_when_cuda_does_not_start():
+    build = installed.Build(capabilities=("sm_70",))
+    driver = Driver(status=999, cards=[Card("old", "3.5", uuid="GPU-a1"), Card("new", "7.0", uuid="GPU-b2")])
+
+    def codes(value):
+        cards = checks.visible_cards(build, driver, {"CUDA_VISIBLE_DEVICES": value})
+        return [finding.code for finding in checks.card_findings(build, cards)]
+
+    assert (codes("0"), codes("GPU-a1")) == ([], ["unsupported_gpu"])
 
 
 def test_a_faulty_card_beside_a_good_one_is_only_a_warning():
