@@ -100,23 +100,23 @@ def _decoded(path: str | Path, blocks: Iterable[bytes], encoding: Encoding) -> I
     decoder = webencodings.IncrementalDecoder(encoding.codec, errors="strict")
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line = 1
-
-    def refusal(text_before: str, fault: str, example: str) -> ConfigError:
-        number, name = line + text_before.count("\n"), decoder.encoding.name.upper()
-        return ConfigError(f"{path}, line {number}, is not {name} text: {fault}.", encoding.cure(example))
-
     for block in itertools.chain(blocks, [b""]):
+        fault = ""
         try:
             text = newlines.decode(decoder.decode(block, final=not block), final=not block)
         except UnicodeDecodeError as error:
             before = decoder.encoding.codec_info.decode(error.object[: error.start], "replace")[0]
-            fault = f"it has the byte 0x{error.object[error.start]:02X}"
-            raise refusal(newlines.decode(before, final=True), fault, "windows-1252") from None
+            text, fault = newlines.decode(before, final=True), f"it has the byte 0x{error.object[error.start]:02X}"
         except UnicodeError as error:  # Python's UTF-16 and UTF-32 insist on a byte order mark.
-            raise refusal("", str(error), "utf-16le") from None
-        if "\0" in text:
-            raise refusal(text.partition("\0")[0], "it has a zero byte, as binary files and UTF-16 do", "utf-16le")
+            text, fault = "", str(error)
+        text, zero, _ = text.partition("\0")
         line += text.count("\n")
+        if zero or fault:
+            fault = "it has a zero byte, as binary files and UTF-16 do" if zero else fault
+            raise ConfigError(
+                f"{path}, line {line}, is not {decoder.encoding.name.upper()} text: {fault}.",
+                encoding.cure("utf-16le" if zero else "windows-1252"),
+            )
         yield text
 
 

@@ -1,13 +1,15 @@
-"""Shows training as it goes: a bar on a terminal, and a plain line now and then when piped."""
+"""Shows an Estimator's work: a bar while it trains, or a plain line now and then, and the folder of an export."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
+import logging
+import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -21,11 +23,12 @@ from mtflms.units import format_size
 
 _BAR_SECONDS = 0.1
 _LINE_SECONDS = 10
+_EXPORTED = "SavedModel written to: %s"
 
 
 @contextlib.contextmanager
 def shown() -> Iterator[None]:
-    """Within this block, every Estimator that mtflms wraps shows its training."""
+    """Within this block, every Estimator that mtflms wraps shows its training and its exports."""
     stock = tf.estimator.Estimator.train
     limits: dict[str, Any] = {}
 
@@ -42,7 +45,29 @@ def shown() -> Iterator[None]:
 
     with contextlib.ExitStack() as cleanup, mock.patch.object(tf.estimator.Estimator, "train", train):
         cleanup.enter_context(extra_hooks.added(make_hook))
+        export = _naming_its_folder(tf.estimator.Estimator._export_all_saved_models)
+        cleanup.enter_context(mock.patch.object(tf.estimator.Estimator, "_export_all_saved_models", export))
         yield
+
+
+def _naming_its_folder(stock: Callable[..., bytes]) -> Callable[..., bytes]:
+    """Estimator logs the temporary folder that it exports to, and then renames that folder."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return record.msg != _EXPORTED
+
+    @functools.wraps(stock)
+    def export(*args: Any, **kwargs: Any) -> bytes:
+        logger = tf.get_logger()
+        logger.addFilter(is_kept)
+        try:
+            folder = stock(*args, **kwargs)
+        finally:
+            logger.removeFilter(is_kept)
+        logger.info(_EXPORTED, os.fsdecode(folder))
+        return folder
+
+    return export
 
 
 class ProgressHook(tf.train.SessionRunHook):

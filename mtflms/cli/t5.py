@@ -38,7 +38,9 @@ flags:
 bindings:
   SwapConfig.budget            12GiB, 80%, or auto (all of each card)
   PlacementConfig.on_fallback  error, warn or ignore, for work that would run off the GPU
-  TsvTask.train, .validation   files of INPUT<tab>TARGET lines, for tsv.gin
+  TsvTask.train, .validation   TSV, CSV or JSON Lines files, for tsv.gin
+  TsvTask.input_column         with .target_column: a name, or a position from 1; a table of two columns needs neither
+  TsvTask.encoding             that of the tables and of the files to predict from; utf-8 unless it is bound
   SentencePiece.model_file     the vocabulary; later runs find it in the model_dir
   utils.run.mesh_shape         such as 'model:2'; with utils.run.mesh_devices, it defaults to the cards that are there
 

@@ -1,5 +1,6 @@
 """What `mtflms t5` settles or refuses before it builds a model."""
 
+import re
 import shutil
 
 import pytest
@@ -73,6 +74,8 @@ BAD_INPUT = {
     "init_checkpoint": (params("utils.run.init_checkpoint='nowhere/model.ckpt-1'"), "nowhere/model.ckpt-1"),
     "tsv_missing": (params("TsvTask.train=absent.tsv"), "absent.tsv"),
     "tsv_commas": (params("TsvTask.train=commas.tsv"), "commas.tsv, line 1"),
+    "tsv_encoding": (params("TsvTask.train=legacy.tsv"), "TsvTask.encoding='windows-1252'"),
+    "tsv_columns": (params("TsvTask.train=pandas.csv"), "TsvTask.input_column='input_text'"),
     "not_a_vocabulary": (params("SentencePiece.model_file=train.tsv"), "not a SentencePiece model"),
     "no_vocabulary": (params("SentencePiece.model_file=None"), "SentencePiece.model_file="),
     "tokens": (params("utils.run.batch_size=('tokens_per_batch', 70)"), "('tokens_per_batch', 64)"),
@@ -103,6 +106,8 @@ def folder(tmp_path_factory):
     demo_task.write(folder, examples=50)
     (folder / "commas.tsv").write_text("one,1\n")
     (folder / "windows.tsv").write_bytes("input\ttarget\r\none\t1\r\n\r\n".encode("utf-16"))
+    (folder / "legacy.tsv").write_bytes("one\t1\nzéro\t0\n".encode("cp1252"))
+    (folder / "pandas.csv").write_text(',prefix,input_text,target_text\n0,say,"one, two",1 2\n')
     configs = {
         "released": RELEASED,
         "two": PAST_RUN.format("model:2", BOTH),
@@ -125,10 +130,15 @@ def runs(folder):
     return run_all(folder, "200MiB,200MiB", until_model=commands | OTHERS)
 
 
+def complaints(run):
+    """All that a run printed besides its table's first example."""
+    return re.sub(r"mtflms: \S+ has \d+ examples.*\n  input: .*\n  target: .*\n", "", run["stderr"])
+
+
 @pytest.mark.parametrize("name", MESHES)
 def test_the_mesh_defaults_to_the_cards(runs, name):
     assert runs[name].get("mesh") == MESHES[name][1], runs[name]["stderr"]
-    assert (runs[name]["stderr"] == "") == (name != "past_mesh_too_large")
+    assert (complaints(runs[name]) == "") == (name != "past_mesh_too_large")
 
 
 @pytest.mark.parametrize("name", MISPLACED)
@@ -145,7 +155,7 @@ def test_bad_input_exits_2_with_the_value_and_the_cure(runs, name):
     run = runs[name]
     assert (run["status"], BAD_INPUT[name][1] in run["stderr"]) == (2, True), run["stderr"]
     assert "fix: " in run["stderr"]
-    assert len(run["stderr"].splitlines()) == 2
+    assert len(complaints(run).splitlines()) == 2
 
 
 def test_the_fix_for_an_unused_macro_works_when_pasted(runs):
@@ -153,9 +163,16 @@ def test_the_fix_for_an_unused_macro_works_when_pasted(runs):
     assert runs["macro"]["pasted"].get("batch_size") == 2, runs["macro"]["pasted"]["stderr"]
 
 
+def test_the_fix_for_a_wide_table_works_when_pasted(runs, folder):
+    pasted = runs["tsv_columns"]["pasted"]
+    assert "mesh" in pasted, pasted["stderr"]
+    assert re.search(r"pandas.csv has 1 example .*\n  input:  'one, two'\n  target: '1 2'", pasted["stderr"])
+    assert (folder / "tsv_columns/mtflms/data/train.tsv").read_text() == "one, two\t1 2\n"
+
+
 @pytest.mark.parametrize("name", PRESET_NAMES)
 def test_each_preset_loads_by_name_with_no_finding(runs, name):
-    assert ("mesh" in runs[name], runs[name]["stderr"]) == (True, "")
+    assert ("mesh" in runs[name], complaints(runs[name])) == (True, "")
 
 
 def test_a_released_config_loads(runs):
@@ -206,7 +223,7 @@ def test_no_gpu_stops_before_the_model_unless_allowed(folder):
     assert runs["no_gpu"]["report"]["findings"][0]["code"] == "no_gpu"
     assert "warning [no_gpu]" in runs["no_gpu"]["pasted"]["stderr"]
     assert runs["no_gpu"]["pasted"]["mesh"] == runs["ignored"]["mesh"] == ["", [""]]
-    assert runs["ignored"]["stderr"] == ""
+    assert complaints(runs["ignored"]) == ""
 
 
 def test_help_needs_no_tensorflow():

@@ -1,5 +1,6 @@
 """`mtflms t5` in each mode, for real, on a tiny model."""
 
+import json
 import re
 import signal
 import subprocess
@@ -25,9 +26,40 @@ seqio.TaskRegistry.add(
     metric_fns=[metrics.accuracy],
 )
 """
+SHORT_WAIT = """
+import functools, tensorflow.compat.v1 as tf
+
+tf.train.checkpoints_iterator = functools.partial(tf.train.checkpoints_iterator, timeout=0)
+"""
 SAVED = ["--model_dir=run", "--gin_file=run/operative_config.gin"]
 API = ["--use_model_api", "--module_import=own_task", "--input_sequence_length=16", "--target_sequence_length=12"]
 API_TASK = [*API, "--model_dir=api", "--mixture_or_task=mine"]
+INFER = [*SAVED, "--gin_file=infer.gin", *params("input_filename='in.txt'", "output_filename='out.txt'")]
+EXPORT = [*SAVED, *params("run.mode='export_infer'", "run.export_path='exported'")]
+SCORE = [
+    *SAVED,
+    "--gin_file=score_from_file.gin",
+    *params("inputs_filename='in.txt'", "targets_filename='in.txt'", "scores_filename='s'"),
+]
+FROM_RUN = params("run.init_checkpoint='run/model.ckpt-3'")
+# The flags, and the end of the error. `run` has the steps 0 and 3, and `api` has 3 and 5.
+WRONG_STEPS = {
+    "at_start": ([*TINY, *FROM_RUN], 'utils.run.train_steps=6"'),
+    "below_start": ([*TINY, *FROM_RUN, *params("run.train_steps=2")], 'utils.run.train_steps=5"'),
+    "below_resumed": ([*TINY, "--model_dir=run", *params("run.train_steps=1")], 'utils.run.train_steps=4"'),
+    "absent": ([*INFER, *params("infer_checkpoint_step=391200")], 'infer_checkpoint_step=3"'),
+    "absent_in_list": ([*INFER, *params("run.eval_checkpoint_step=[3, 1]")], 'utils.run.eval_checkpoint_step=0"'),
+    "not_a_step": ([*INFER, *params("infer_checkpoint_step='latest'")], 'infer_checkpoint_step=3"'),
+    "all_skipped": ([*INFER, *params("get_checkpoint_iterator.skip_until=3")], 'infer_checkpoint_step=3"'),
+    "no_latest": ([*INFER, "--model_dir=copied", *params("infer_checkpoint_step=-1")], 'infer_checkpoint_step=7"'),
+    "absent_export": ([*EXPORT, *params("run.export_checkpoint_step=2")], 'export_checkpoint_step=3"'),
+    "two_exports": ([*EXPORT, *params("run.export_checkpoint_step=[0, 3]")], 'export_checkpoint_step=3"'),
+    "two_scores": ([*SCORE, *params("run.eval_checkpoint_step=[0, 3]")], 'eval_checkpoint_step=3"'),
+    "api_absent": ([*API_TASK, "--mode=eval", "--checkpoint_mode=specific", "--checkpoint_steps=5,9"], "_steps=5"),
+    "api_no_step": ([*API_TASK, "--mode=eval", "--checkpoint_mode=specific"], "--checkpoint_steps=5"),
+    "api_below": ([*API_TASK, "--mode=train", "--train_steps=4"], "--train_steps=9"),
+    "api_tuned": ([*API_TASK, "--mode=finetune", "--pretrained_model_dir=own_task", "--train_steps=1"], "_steps=3"),
+}
 REFUSED = ("other_model", "above_card", "too_small")
 COMMANDS = {
     "run": [*TINY, *params("SwapConfig.budget=150MiB", "run.train_model_fn=@mtflms.train_model")],
@@ -36,20 +68,15 @@ COMMANDS = {
         "--gin_file=perplexity_eval.gin",
         *params("TsvTask.validation=validation.tsv", "run.dataset_split='validation'", "run.perplexity_eval_steps=2"),
     ],
-    "infer": [*SAVED, "--gin_file=infer.gin", *params("input_filename='in.txt'", "output_filename='out.txt'")],
-    "score": [
-        *SAVED,
-        "--gin_file=score_from_file.gin",
-        *params("inputs_filename='in.txt'", "targets_filename='in.txt'", "scores_filename='s'"),
-        *params("run.eval_checkpoint_step=-1"),
-    ],
+    "infer": INFER,
+    "score": SCORE,
     "score_dataset": [
         *SAVED,
         "--gin_file=score_from_task.gin",
         *params("TsvTask.validation=validation.tsv", "run.dataset_split='validation'", "scores_filename='all'"),
         *params("run.eval_checkpoint_step=-1"),
     ],
-    "export": [*SAVED, *params("run.mode='export_infer'", "run.export_path='exported'")],
+    "export": EXPORT,
     "other_model": [*SAVED, "--gin_file=tsv_eval.gin", *params("TsvTask.validation=validation.tsv", "d_ff=64")],
     "own_task": [
         "--module_import=own_task",
@@ -64,6 +91,21 @@ COMMANDS = {
     "api_eval": [*API_TASK, "--mode=eval"],
     "api_predict": [*API, "--model_dir=api", "--mode=predict", "--input_file=in.txt", "--output_file=api.txt"],
 }
+LATER = {
+    "again": [*TINY, "--model_dir=run"],
+    "step_left_behind": [
+        *TINY,
+        *FROM_RUN,
+        *params("tpu_estimator_model_fn.init_variable_filter='coder/'", "run.train_steps=1"),
+        *params("TsvTask.train=odd.jsonl"),
+    ],
+    "following": [
+        *INFER,
+        *params("infer_checkpoint_step=None", "output_filename='new'"),
+        "--module_import=short_wait",
+    ],
+    "legacy_inputs": [*INFER, *params("input_filename='legacy.txt'")],
+}
 
 
 @pytest.fixture(scope="module")
@@ -71,13 +113,19 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("t5")
     demo_task.write(folder, examples=50)
     (folder / "own_task.py").write_text(OWN_TASK)
+    (folder / "short_wait.py").write_text(SHORT_WAIT)
     (folder / "in.txt").write_bytes("one two\r\nthree\r\n\r\n".encode("utf-16"))
+    (folder / "legacy.txt").write_bytes("one\nzéro\n".encode("cp1252"))
+    odd = ({"input": "one " * 1_000_000, "target": "1"}, {"input": "", "target": "é"})
+    (folder / "odd.jsonl").write_text("\n".join(map(json.dumps, odd)))
+    (folder / "copied").mkdir()
+    (folder / "copied/model.ckpt-7.index").touch()
     return folder
 
 
 @pytest.fixture(scope="module")
 def runs(folder):
-    return run_all(folder, "200MiB", in_full=COMMANDS)
+    return run_all(folder, "200MiB", in_full=COMMANDS | LATER | {name: case[0] for name, case in WRONG_STEPS.items()})
 
 
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name not in REFUSED])
@@ -104,7 +152,39 @@ def test_each_mode_leaves_its_results(runs, folder):
     for name in ("out.txt-3", "api.txt-5", "s.scores"):
         assert len((folder / name).read_text().splitlines()) == 2
     assert len((folder / "all.scores").read_text().splitlines()) == 16
-    assert list(folder.glob("exported/*/saved_model.pb"))
+    (exported,) = re.findall(r"written to: (.*)", runs["export"]["stderr"])
+    assert (folder / exported / "saved_model.pb").is_file()
+
+
+@pytest.mark.parametrize("name", WRONG_STEPS)
+def test_a_step_that_cannot_be_is_refused_with_one_that_can(runs, name):
+    stderr = runs[name]["stderr"]
+    assert (runs[name]["status"], stderr.rstrip().endswith(WRONG_STEPS[name][1])) == (2, True), stderr
+    assert not re.search(r"Traceback|step \d+/", stderr)
+
+
+def test_a_refused_start_saves_nothing_and_an_absent_step_lists_those_there_are(runs, folder):
+    assert not list((folder / "below_start").glob("model.ckpt*"))
+    assert "The steps in run are: 0, 3." in runs["absent"]["stderr"]
+
+
+def test_a_finished_command_run_again_says_how_to_go_on(runs):
+    assert runs["again"]["status"] == 0
+    assert re.search(r"\[already_trained\].*\n.*train_steps=6", runs["again"]["stderr"])
+
+
+def test_a_checkpoint_whose_step_is_not_restored_starts_from_zero(runs):
+    assert (runs["step_left_behind"]["status"], "step 1/1" in runs["step_left_behind"]["stderr"]) == (0, True)
+
+
+def test_a_run_that_waits_for_checkpoints_says_how_to_predict_once(runs, folder):
+    assert re.search(r"\[waiting_for_checkpoint\].*\n.*infer_checkpoint_step=-1", runs["following"]["stderr"])
+    assert (folder / "new-3").exists()
+
+
+def test_the_inputs_to_predict_from_are_decoded_strictly(runs):
+    assert runs["legacy_inputs"]["status"] == 2
+    assert re.search(r"legacy.txt, line 2, .*\n.*TsvTask.encoding=", runs["legacy_inputs"]["stderr"])
 
 
 def test_a_checkpoint_of_another_model_is_bad_input(runs):

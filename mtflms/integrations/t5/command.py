@@ -17,7 +17,7 @@ from t5.models import utils as t5_utils
 
 from mtflms.errors import ConfigError
 from mtflms.integrations import gin_loading, gin_state, mesh
-from mtflms.integrations.t5 import cures, mistakes, task, vocabulary
+from mtflms.integrations.t5 import checkpoints, cures, mistakes, task, text_inputs, train_steps, vocabulary
 from mtflms.report.model import Mode
 
 FLAGS = flags.FLAGS
@@ -77,13 +77,18 @@ def _patches(folder: Path) -> Iterator[contextlib.AbstractContextManager[Any]]:
     uses_task_flag = FLAGS.use_model_api and (FLAGS["mixture_or_task"].present or is_training or mode == "eval")
     named_task = FLAGS.mixture_or_task if uses_task_flag else None
     chooser = vocabulary.Chooser.from_gin(FLAGS.model_dir, FLAGS.pretrained_model_dir, named_task, bool(FLAGS.tpu))
-    task.register_if_named(named_task or chooser.task_name(), _split_needed(mode), chooser, folder / "data")
+    task.register_if_named(
+        named_task or chooser.task_name(), _split_needed(mode), is_training, chooser, folder / "data"
+    )
     if is_training:
         task.clean_stock_tsv_files(folder / "data")
         if content := chooser.file_to_keep():
             yield vocabulary.kept_with_model(content, FLAGS.model_dir)
+        yield train_steps.checked()
+    else:
+        yield checkpoints.waits_announced()
     yield mock.patch.object(t5_utils, "get_vocabulary", chooser.choose)
-    yield mock.patch.object(utils, "get_inputs_from_file", cures.lines_as_saved(utils.get_inputs_from_file))
+    yield mock.patch.object(utils, "get_inputs_from_file", text_inputs.as_saved(utils.get_inputs_from_file))
     yield mock.patch.object(
         mtf_model.MtfModel, "finetune", cures.finetune_as_main_calls_it(mtf_model.MtfModel.finetune)
     )

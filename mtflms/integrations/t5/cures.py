@@ -10,9 +10,7 @@ from typing import Any
 import gin
 from mesh_tensorflow.transformer import utils
 
-from mtflms.files import read_text
-from mtflms.integrations import gin_files, gin_loading, gin_state
-from mtflms.integrations.t5 import tsv
+from mtflms.integrations import gin_loading, gin_state
 
 _DTYPES = ("utils.get_variable_dtype.slice_dtype", "utils.get_variable_dtype.activation_dtype")
 
@@ -44,17 +42,6 @@ def scoring_ids(get_estimator: Callable[..., Any]) -> Callable[..., Any]:
         return get_estimator(**arguments)
 
     return with_ids
-
-
-def lines_as_saved(stock: Callable[..., list[str]]) -> Callable[..., list[str]]:
-    def get_inputs_from_file(input_filename: str, ignore_comments: bool = False) -> list[str]:
-        if gin_files.is_remote(input_filename):
-            return stock(input_filename, ignore_comments)
-        # A blank line inside the file stays, so that the outputs keep their line numbers.
-        lines = read_text(input_filename, tsv.MAX_FILE_BYTES).rstrip().split("\n")
-        return [line.rstrip() for line in lines if not (ignore_comments and line.startswith("#"))]
-
-    return get_inputs_from_file
 
 
 def finetune_as_main_calls_it(stock: Callable[..., None]) -> Callable[..., None]:

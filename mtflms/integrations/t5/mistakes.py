@@ -13,10 +13,9 @@ import tensorflow.compat.v1 as tf
 from absl import flags
 
 from mtflms.errors import ConfigError, MtflmsError, PlacementError
-from mtflms.files import read_text
 from mtflms.findings import gin_flag
 from mtflms.integrations import gin_files, gin_state
-from mtflms.integrations.t5 import tsv
+from mtflms.integrations.t5 import checkpoints, text_inputs
 
 FLAGS = flags.FLAGS
 
@@ -59,9 +58,7 @@ def check_inputs(mode: Any) -> None:
     if mode == "train":
         _check_training()
         return
-    # With no step named, these modes wait for a training run to write a checkpoint.
-    if mode in _EXPORT_MODES or gin_state.value_of("utils.run.eval_checkpoint_step") is not None:
-        _check_has_checkpoint("--model_dir", FLAGS.model_dir)
+    checkpoints.settle(mode)
     if mode in _EXPORT_MODES and not gin_state.value_of("utils.run.export_path"):
         raise ConfigError("utils.run.export_path is not set.", gin_flag("utils.run.export_path", "exported"))
     texts = {
@@ -70,7 +67,7 @@ def check_inputs(mode: Any) -> None:
     }
     for binding in texts.get(mode, ()):
         if isinstance(path := gin_state.value_of(binding), str):
-            _check_text_file(binding, path)
+            text_inputs.check(binding, path)
 
 
 @contextlib.contextmanager
@@ -118,27 +115,9 @@ def _check_training() -> None:
 def _check_model_api(mode: str | None) -> None:
     if mode is None:
         raise ConfigError("--use_model_api needs a mode.", "--mode=train")
-    if not all(step.isdecimal() for step in FLAGS.checkpoint_steps):
-        raise ConfigError(f"--checkpoint_steps is {FLAGS.checkpoint_steps}.", "Give whole numbers: 1000,2000")
-    if mode == "finetune":
-        _check_has_checkpoint("--pretrained_model_dir", FLAGS.pretrained_model_dir)
-    elif mode != "train":
-        _check_has_checkpoint("--model_dir", FLAGS.model_dir)
+    if mode in ("train", "finetune") and FLAGS.train_steps < 1:
+        raise ConfigError(f"--train_steps is {FLAGS.train_steps}, not a number above 0.", "--train_steps=1000")
+    if mode != "train":
+        checkpoints.check_model_api(mode)
     for name in {"predict": ["input_file"], "score": ["input_file", "target_file"]}.get(mode, ()):
-        _check_text_file(f"--{name}", getattr(FLAGS, name))
-
-
-def _check_has_checkpoint(flag: str, folder: str) -> None:
-    if not gin_files.is_remote(folder) and not (folder and any(Path(folder).glob("model.ckpt-*.index"))):
-        raise ConfigError(f"{flag} is {folder!r}, which holds no checkpoint.", "Check the path, or train first.")
-
-
-def _check_text_file(setting: str, path: str) -> None:
-    if gin_files.is_remote(path):
-        return
-    try:
-        text = read_text(path, tsv.MAX_FILE_BYTES)
-    except ConfigError as error:
-        raise ConfigError(f"{setting} is {path!r}. {error.finding.message}", error.finding.fix) from None
-    if not text.strip():
-        raise ConfigError(f"{setting} is {path!r}, which is empty.", "Put one example on each line.")
+        text_inputs.check(f"--{name}", getattr(FLAGS, name))
