@@ -20,7 +20,7 @@ _POSSIBLE_NAME = re.compile(
 )
 _LANGUAGE_CODE = re.compile(r"[a-z]{2}([-_][A-Za-z]{2,4})?|[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3}")
 _ENGLISH_CODE = re.compile(r"(?i)eng?([-_]\w+)?")
-_NAME = re.compile(r"[^\W\d][\w-]*( [\w-]+){0,2}")
+_NAME = re.compile(r"([^\W\d][\w-]*(?:[ ./][\w-]+){0,2})(?: ?\([^()]*\))?:?")  # Also 'Text (short):'.
 _IDENTIFIER = re.compile(r"[^\W\d]\w*_\w+|[a-z]+([A-Z][a-z]+)+")
 _MOST = 0.95
 
@@ -49,10 +49,19 @@ def is_header(first: Sequence[str], others: Sequence[Sequence[str]]) -> bool | N
     if not all(map(_NAME.fullmatch, cells)) or any(map(list.__contains__, columns, cells)):
         return False
     are_languages = all(map(_LANGUAGE_CODE.fullmatch, cells)) or any(map(_ENGLISH_CODE.fullmatch, cells))
-    is_known = any(_USUAL_NAME.fullmatch(cell) or _POSSIBLE_NAME.fullmatch(cell) for cell in cells)
-    words = max(len(cell.split()) for cell in cells)
-    stands_out = len(others) >= 2 * words and any(map(_stands_out, cells, columns))
-    return None if are_languages or is_known or stands_out else False
+    stands_out = len(others) >= 2 * max(map(_words, cells)) and any(map(_stands_out, cells, columns))
+    return None if are_languages or any(map(_is_known, cells)) or stands_out else False
+
+
+def _words(cell: str) -> int:
+    return len(cell.split())
+
+
+def _is_known(cell: str) -> bool:
+    """Whether a name is made of words for columns, as 'English sentence' and 'text_de' are."""
+    words = re.split(r"[ ./_-]+", _NAME.sub(r"\1", cell))
+    known = [bool(_USUAL_NAME.fullmatch(word) or _POSSIBLE_NAME.fullmatch(word)) for word in words]
+    return all(known) or (any(known) and " " not in cell)
 
 
 def _only_counts_columns(cells: list[str]) -> bool:
@@ -67,5 +76,5 @@ def _is_text(column: list[str]) -> bool:
 def _stands_out(cell: str, column: list[str]) -> bool:
     """Whether a cell that could be a name is unlike those below it: they are sentences, numbers or a few labels."""
     like = _IDENTIFIER if _IDENTIFIER.fullmatch(cell) else _NAME
-    unlike = sum(not like.fullmatch(other) for other in column)
+    unlike = sum(not like.fullmatch(other) or _words(other) > _words(cell) for other in column)
     return bool(column) and (unlike >= _MOST * len(column) or len(set(column)) * 10 <= len(column))

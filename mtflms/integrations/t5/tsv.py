@@ -174,7 +174,7 @@ def _has_header(path: Path, rows: list[Row], task: TsvTask) -> bool:
                 flag(input_column=source, target_column=target),
             )
     first = _trimmed(first, 2)
-    # A wider table is refused for its columns, and naming them settles the header too.
+    # A wider table has pandas' index, which comes with a header, or is refused next for its columns.
     if verdict is None and (len(first) == 2 or task.input_column or task.target_column):
         raise ConfigError(
             f"{path}, line {line}, {first}, could be a header or an example. {if_examples}", flag(header=True)

@@ -96,6 +96,7 @@ def test_csv_and_json_lines_need_no_binding(read, name, content):
         ),
         ("data.tsv", "fr\ten\n" + CLEAN, "could be a header"),
         ("data.tsv", "French\tEnglish\n" + CLEAN, "could be a header"),
+        ("data.tsv", "French sentence\tEnglish (UK):\n" + CLEAN, "could be a header"),
         ("data.tsv", "review\tstars\n" + CLEAN, "could be a header"),
         ("data.tsv", "frage\tantwort\n" + CLEAN, "could be a header"),
         ("data.tsv", "0\t1\n" + CLEAN, "could be a header"),
