@@ -65,11 +65,12 @@ def _read_config(config: Settings) -> dict[str, Any]:
 
 
 def _tokens(source: Source) -> list[str]:
-    if path := source.find("vocab.txt"):
+    path = source.find("vocab.txt", "tokenizer.json")
+    if path and path.suffix == ".txt":
         # Not splitlines(): multilingual vocabularies have tokens that it takes for line ends.
         return [line.strip(" \t") for line in read_text(path, MAX_TEXT_BYTES).rstrip(" \t\n").split("\n")]
     # Transformers 5 saves a tokenizer in this one file.
-    tokenizer = source.optional_settings("tokenizer.json").get("model", dict, {})
+    tokenizer = Settings.read(path).get("model", dict, {}) if path else {}
     ids = tokenizer.get("vocab") if tokenizer.get("type", "WordPiece") == "WordPiece" else None
     if isinstance(ids, dict) and ids and all(type(number) is int for number in ids.values()):
         tokens = sorted(ids, key=ids.__getitem__)

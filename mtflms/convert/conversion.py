@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,7 @@ class Conversion:
         source = Source(model, revision)
         config = Settings.read(source.need("config.json", "Give a model in Hugging Face's layout."))
         recipe = _architecture(model, config)(source, config, folder)
+        recipe = replace(recipe, warnings=[*source.warnings, *recipe.warnings])
         tensors = Tensors(source)
         return cls(folder, recipe, tensors, list(_match(recipe, tensors, model)))
 

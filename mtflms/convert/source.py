@@ -14,6 +14,7 @@ import ml_dtypes  # noqa: F401  Importing it teaches NumPy bfloat16.
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from mtflms.convert.hub import NotCachedError, Repository
 from mtflms.errors import ConfigError
 from mtflms.files import read_text
 from mtflms.units import MIB
@@ -28,22 +29,25 @@ class Source:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self._revision = revision
-        self._is_local = Path(name).is_dir() and name != ""
-        if self._is_local and revision:
+        is_local = Path(name).is_dir() and name != ""
+        if is_local and revision:
             raise ConfigError(f"--revision is for the Hub, and {name} is a local folder.", "Drop --revision.")
-        if not self._is_local and (Path(name).exists() or not _HUB_NAME.fullmatch(name)):
+        if not is_local and (Path(name).exists() or not _HUB_NAME.fullmatch(name)):
             raise ConfigError(
                 f"{name!r} is neither a folder nor a name on the Hugging Face Hub.",
                 "Give the folder that holds config.json, or a name such as google-t5/t5-small.",
             )
+        self._hub = None if is_local else Repository(name, revision)
+        self.warnings: list[str] = []
 
-    def find(self, file: str) -> Path | None:
-        """Returns the file's local path, or None if the model has no such file."""
-        if not self._is_local:
-            return self._download(file)
-        path = Path(self.name) / file
-        return path if path.is_file() else None
+    def find(self, *files: str) -> Path | None:
+        """Returns the local path of the first of these files that is to be had, or None if the model has none.
+
+        Raises if one may exist, but neither the Hub nor its cache gives it.
+        """
+        if self._hub:
+            return self._hub.first_of(files)
+        return next((path for file in files if (path := Path(self.name) / file).is_file()), None)
 
     def need(self, file: str, fix: str) -> Path:
         if path := self.find(file):
@@ -51,26 +55,16 @@ class Source:
         raise ConfigError(f"{self.name} has no {file}.", fix)
 
     def optional_settings(self, file: str) -> Settings:
-        path = self.find(file)
-        return Settings.read(path) if path else Settings({}, file)
-
-    def _download(self, file: str) -> Path | None:
-        from huggingface_hub import hf_hub_download, utils
-
         try:
-            return Path(hf_hub_download(self.name, file, revision=self._revision))
-        except utils.LocalEntryNotFoundError:
-            problem, fix = "the Hub did not answer, or refused", "Check the name and the network, or give a folder."
-        except utils.EntryNotFoundError:
-            return None
-        except utils.RevisionNotFoundError:
-            problem, fix = f"it has no revision {self._revision!r}", "Check --revision."
-        except (utils.RepositoryNotFoundError, utils.HFValidationError):
-            problem = "there is no such folder here, and no such model on the Hub that you may read"
-            fix = "Check the name. For a private or gated model, set HF_TOKEN."
-        except Exception as error:  # Each version of the client has its own HTTP library, with its own errors.
-            problem, fix = " ".join(str(error).split()), "Check the network and the free disk space, and try again."
-        raise ConfigError(f"Cannot fetch {file} of {self.name}: {problem}.", fix)
+            path = self.find(file)
+        except NotCachedError as error:
+            if not error.may_be_absent:
+                raise
+            path = None
+            self.warnings.append(
+                f"The cache has no {file}, and does not record whether {self.name} has one. It is taken to have none."
+            )
+        return Settings.read(path) if path else Settings({}, file)
 
 
 class Settings:
@@ -156,12 +150,12 @@ class Tensors:
 
 
 def _weight_files(source: Source) -> list[Path]:
-    if whole := source.find("model.safetensors"):
-        return [whole]
-    if index := source.find("model.safetensors.index.json"):
-        shards = sorted(set(map(str, Settings.read(index).get("weight_map", dict, None).values())))
+    if found := source.find("model.safetensors", "model.safetensors.index.json"):
+        if found.suffix != ".json":
+            return [found]
+        shards = sorted(set(map(str, Settings.read(found).get("weight_map", dict, None).values())))
         if stray := [shard for shard in shards if not re.fullmatch(r"\w[\w .-]{0,200}", shard)]:
-            raise ConfigError(f"{index} names {stray[0]!r}, which is not a file beside it.", "Download it again.")
+            raise ConfigError(f"{found} names {stray[0]!r}, which is not a file beside it.", "Download it again.")
         return [source.need(shard, "Download the whole model again.") for shard in shards]
     raise ConfigError(
         f"{source.name} has no model.safetensors, whole or in shards. No other format is read.",
