@@ -12,8 +12,8 @@ class MtflmsError(Exception):
     _code = "error"
 
     def __init__(self, message: str, fix: str = "", *, code: str = "") -> None:
-        super().__init__(message)
         self.finding = Finding(code or self._code, "fatal", message, fix)
+        super().__init__(self.finding.message)
 
     def __str__(self) -> str:
         finding = self.finding

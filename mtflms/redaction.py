@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import copy
 import functools
 import os
 import re
@@ -30,6 +29,7 @@ __all__ = ["MASK", "Redactor", "of_process", "redacted", "redacted_argv"]
 MIN_KNOWN_LENGTH = 6
 MAX_KNOWN_LENGTH = 2048  # It bounds the work at each word of a text.
 
+_FEW = 100  # Up to here, a search for each value is quicker than a look at each word.
 _WORD_START = re.compile(rf"(?:(?<![A-Za-z0-9])|(?<=\\[nt]))(?=(\S.{{{MIN_KNOWN_LENGTH - 1}}}))", re.DOTALL)
 _STATEMENT = re.compile(r"(?m)^[ \t]*(?:--gin_\w+=)?(?:[\w.]+/)*([\w.]+)[ \t]*=")
 _MACRO = re.compile(r"(?<![^\s=,:\[({])%(?:[\w.]+/)*([A-Za-z_][\w.]*)")
@@ -67,7 +67,11 @@ class Redactor:
         self._statements: dict[str, set[str]] = {}  # By name, in case it turns out to be one of those.
 
     def copy(self) -> Redactor:
-        return copy.deepcopy(self)
+        other = Redactor()
+        other._values, other._macros = set(self._values), set(self._macros)
+        other._lengths_by_start = dict(self._lengths_by_start)
+        other._statements = {name: set(statements) for name, statements in self._statements.items()}
+        return other
 
     def text(self, text: str) -> str:
         macros = self._macros
@@ -81,6 +85,11 @@ class Redactor:
         words, redactor = list(argv), self.copy()
         redactor.learn_argv(words)
         return [_masked(word, [*found, *redactor._known(word)]) for word, found in redactor._in_argv(words)]
+
+    def argument(self, word: str) -> str:
+        """For one word of a command, in which a space ends no value."""
+        _, found = next(self._in_argv([word]))
+        return _masked(word, [*found, *self._known(word)])
 
     def name(self, name: str) -> str:
         """For the name of an op or a tensor, which has no syntax: only known values and shaped tokens are masked."""
@@ -139,7 +148,9 @@ class Redactor:
                     self._lengths_by_start[start] = self._lengths_by_start.get(start, frozenset()) | {len(value)}
 
     def _known(self, text: str) -> Iterator[Found]:
-        for match in _WORD_START.finditer(text) if self._values else ():
+        if len(self._lengths_by_start) <= _FEW and not any(start in text for start in self._lengths_by_start):
+            return
+        for match in _WORD_START.finditer(text):
             for length in self._lengths_by_start.get(match[1], ()):
                 start, end = match.start(), match.start() + length
                 if text[start:end] in self._values and not (text[end - 1 : end + 1].isalnum() and end < len(text)):

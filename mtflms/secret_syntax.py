@@ -153,7 +153,7 @@ def is_reference(value: str) -> bool:
 def is_ordinary(value: str) -> bool:
     """Whether it reads as words, a path or a small number, and not as something drawn at random."""
     parts = re.split(r"""[\s_/.,:~'"()\[\]{}<>-]+""", value)
-    return all(re.fullmatch(r"[A-Z]?[a-z]{0,15}\d?|\d{1,6}", part) for part in parts)
+    return all(re.fullmatch(r"[A-Z]?[a-z]{0,15}\d?|v?\d{1,6}", part) for part in parts)
 
 
 def strings_in(text: str) -> Iterator[str]:

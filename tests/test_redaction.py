@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import sys
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 
 from mtflms.findings import gin_flag
 from mtflms.redaction import MASK, Redactor
+from tests.work import lines_run
 
 SECRET_NAMES = """token hf_token HF_TOKEN auth-token accessToken use_auth_token HUGGING_FACE_HUB_TOKEN GITHUB_TOKEN_2
     hf_token_read password db.passwd PGPASSWORD MYSQL_PWD smtp_pass passphrase client_secret SECRET_KEY_BASE api_key
@@ -151,18 +151,12 @@ def test_any_text_is_either_unchanged_or_has_a_mask(text):
 
 
 @pytest.mark.parametrize("line", ["token=[", "token='a' ", "a{0}_token = 'MADEUP{0}'\n", "m{0} = %m{1}\n"])
-def test_ten_times_the_text_takes_ten_times_the_calls(line):
-    def calls(count):
+def test_ten_times_the_text_takes_ten_times_the_work(line):
+    def work(count):
         text = "token = %m0\n" + "".join(line.format(number, number + 1) for number in range(count))
-        events = []
-        sys.setprofile(lambda *event: events.append(None))
-        try:
-            redactor = Redactor()
-            redactor.learn(text)
-            redactor.text(text)
-        finally:
-            sys.setprofile(None)
-        return len(events)
+        redactor = Redactor()
+        redactor.learn(text)
+        redactor.text(text)
 
-    calls(1)
-    assert calls(500) < 12 * calls(50)
+    work(1)
+    assert lines_run(work, 1200) < 12 * lines_run(work, 120)

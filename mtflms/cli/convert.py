@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import importlib.util
 import os
@@ -14,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import unwinding_on_sigterm
+from mtflms.cli.console import ArgumentParser, unwinding_on_sigterm
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding
 from mtflms.report.phrases import shell_command
@@ -23,8 +22,8 @@ from mtflms.report.terminal import print_findings
 _EXTRA = ("huggingface_hub", "safetensors", "sentencepiece")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
         prog="mtflms convert",
         description="Turns a T5, T5 v1.1, Flan-T5 or BERT from Hugging Face into a TensorFlow checkpoint.",
         epilog="example: mtflms convert google-t5/t5-small t5-small",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import shlex
 import sys
 import tempfile
 import traceback
@@ -21,10 +22,14 @@ from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError, PlacementEr
 from mtflms.files import report_folder
 from mtflms.findings import Finding, gin_flag
 from mtflms.integrations import failures, gin_checks, gin_loading, journal
+from mtflms.redaction import redacted, redacted_argv
 from mtflms.report import terminal
 from mtflms.report.model import Mode
 
 LOG_NAME = "run.log"
+
+# Only the Gin files can tell that a macro on the command line is a secret, so the log gets the command after them.
+_awaiting_command: list[Launch] = []
 
 
 class Launch:
@@ -47,6 +52,9 @@ class Launch:
             self._watch()
 
     def log(self, text: str) -> None:
+        self._append(redacted(text))
+
+    def _append(self, text: str) -> None:
         with contextlib.suppress(OSError), self.log_path.open("a", errors="backslashreplace") as log:
             log.write(text)
 
@@ -61,13 +69,22 @@ def launched(model_dir: str | None, verbose: bool) -> Iterator[Launch]:
     launch = Launch(_writable_folder(model_dir))
     with quiet.logging_to(launch.log_path, verbose), launch._watcher:
         launch._watch()
+        _awaiting_command.append(launch)
         try:
-            yield launch
+            try:
+                yield launch
+            finally:
+                _log_command()
             _log_verdict(launch)
         except MtflmsError as error:
             raise _recorded(without_gin_trail(error), launch) from None
         except Exception as error:
             raise _explained(error, launch) from None
+
+
+def _log_command() -> None:
+    while _awaiting_command:
+        _awaiting_command.pop()._append(f"mtflms: the command: {shlex.join(redacted_argv(sys.orig_argv))}\n")
 
 
 def _log_verdict(launch: Launch) -> None:
@@ -106,6 +123,7 @@ def load_gin(
 ) -> None:
     """Parses and checks a command's Gin flags, so that a bad value fails now and not after the model is built."""
     loader.load(files, params)
+    _log_command()
     for finding in (*loader.findings(), *gin_checks.check_macros(loader.macros_mentioned, read_by_code)):
         journal.note(finding)
     SwapConfig()
@@ -165,13 +183,13 @@ def _recorded(error: MtflmsError, launch: Launch, causes: Sequence[Finding] = ()
 def _explained(error: Exception, launch: Launch) -> MtflmsError:
     """Shows a library's error in full unless its cause is known, and then in the log."""
     causes = [for_this_run(cause) for cause in doctor.explain_exception(error, launch.log_path)]
-    trace = "".join(traceback.format_exception(error))
+    trace = "".join(map(redacted, traceback.format_exception(error)))
     launch.log(trace)
     if causes:
         terminal.print_findings(causes)
     else:
         print(trace, file=sys.stderr, end="")
-    first_line = next((line.strip() for line in str(error).split("\n") if line.strip()), "")
+    first_line = next((line.strip() for line in redacted(str(error)).split("\n") if line.strip()), "")
     failure = MtflmsError(f"{type(error).__name__}: {first_line[:300]}", f"The whole log is {launch.log_path}")
     return _recorded(failure, launch, causes)
 

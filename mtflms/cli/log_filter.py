@@ -1,15 +1,19 @@
 """Copies a launcher's standard error into its log, and passes on to the terminal whatever may be an error.
 
 It runs as a process of its own, by path and with the standard library alone, so it outlives a crash of the launcher.
+Its input starts with the launcher's Redactor, pickled.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import pickle
 import re
 import sys
-from collections.abc import Iterable
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 GOODBYE = b"mtflms: end of this run's log\n"
@@ -68,6 +72,15 @@ def _write(file: BinaryIO, data: bytes) -> bool:
     return False
 
 
+def _masked_lines(incoming: BinaryIO) -> Iterator[bytes]:
+    # An empty package in its place lets mtflms.redaction be imported without mtflms' __init__, which needs Gin.
+    package = sys.modules["mtflms"] = types.ModuleType("mtflms")
+    package.__path__ = [str(Path(__file__).resolve().parent.parent)]
+    redactor = pickle.load(incoming)
+    for line in iter(lambda: incoming.readline(_MAX_LINE_BYTES), b""):
+        text = line.removesuffix(GOODBYE).removesuffix(b"\n")  # A secret that is cut short must not take these along.
+        yield redactor.text(text.decode(errors="surrogateescape")).encode(errors="surrogateescape") + line[len(text) :]
+
+
 if __name__ == "__main__":
-    incoming = iter(lambda: sys.stdin.buffer.readline(_MAX_LINE_BYTES), b"")
-    copy(incoming, sys.stdout.buffer, sys.stderr.buffer, verbose="--verbose" in sys.argv)
+    copy(_masked_lines(sys.stdin.buffer), sys.stdout.buffer, sys.stderr.buffer, verbose="--verbose" in sys.argv)

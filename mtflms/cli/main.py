@@ -7,9 +7,10 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from mtflms import redaction
 from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import say
-from mtflms.errors import MtflmsError
+from mtflms.cli.console import ArgumentParser, say
+from mtflms.errors import ConfigError, MtflmsError
 from mtflms.version import __version__
 
 # Each is a module of this package with `main(argv, cards) -> int`, imported only when it is asked for.
@@ -27,9 +28,9 @@ _COMMANDS = {
 _INTERRUPTED = 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> ArgumentParser:
     commands = "\n".join(f"  {name:9} {job}\n{'':14}{example}" for name, (job, example) in _COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    parser = ArgumentParser(
         prog="mtflms",
         usage="mtflms [--softgpu SIZE[,SIZE]] COMMAND [ARGS]",
         description=f"Trains models on GPUs that are too small for them.\n\ncommands:\n{commands}",
@@ -45,13 +46,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _refuse_masks(words: Sequence[str]) -> None:
+    """A command that was copied from a report would otherwise run with the mask as its password."""
+    for previous, word in zip(["", *words], words, strict=False):
+        if redaction.MASK in word:
+            flag = f"{previous} {word}" if previous.startswith("-") and not word.startswith("-") else word
+            raise ConfigError(f"The command has a mask where a secret was: {flag}", "Put the real value in its place.")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
+    redaction.of_process().learn_argv(words)
     if words and words[0].startswith("--") and words[0].partition("=")[0] not in parser._option_string_actions:
         parser.error(f"{words[0]} is no flag of mtflms itself. A command's flags go after its name.")
     flags = parser.parse_args(words)
     try:
+        _refuse_masks(flags.args)
         cards = SoftwareCards.from_flags(flags.softgpu, flags.softgpu_link)
         return importlib.import_module(f"mtflms.cli.{flags.command}").main(flags.args, cards)
     except MtflmsError as error:

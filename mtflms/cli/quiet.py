@@ -6,8 +6,8 @@ import contextlib
 import faulthandler
 import logging
 import os
+import pickle
 import re
-import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import BinaryIO
 from unittest import mock
 
+from mtflms import redaction
 from mtflms.cli import log_filter
+from mtflms.version import __version__
 
 _STDERR = 2
 _DRAIN_SECONDS = 10
@@ -32,7 +34,7 @@ _NOT_NEWS = re.compile(r"Error recorded from \w+_loop|=+\nObject was never used"
 def logging_to(path: Path, verbose: bool) -> Iterator[None]:
     """Appends C++ and Python logs to `path`. Enter it before importing TensorFlow. `sys.stderr` stays the terminal."""
     with path.open("ab", buffering=0) as log:
-        log.write(os.fsencode(f"mtflms: a new run: {shlex.join(sys.orig_argv)}\n"))
+        log.write(f"mtflms: a new run: version {__version__}\n".encode())
         with _native_output_filtered(log, verbose), _python_logs_filtered(log, verbose):
             yield
 
@@ -72,6 +74,8 @@ def _standard_error_sorted(log: BinaryIO | int, verbose: bool) -> Iterator[None]
     # In a session of its own, so that a signal for the whole job does not take the last words with it.
     sorter = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, start_new_session=True)
     assert sorter.stdin
+    pickle.dump(redaction.of_process(), sorter.stdin)
+    sorter.stdin.flush()
     terminal = os.dup(_STDERR)
     os.dup2(sorter.stdin.fileno(), _STDERR)
     try:
@@ -106,10 +110,11 @@ class _Handler(logging.Handler):
             line, message = self.format(record), record.getMessage()
         except (TypeError, ValueError):  # A library's call whose arguments do not suit its format.
             line = message = f"{record.msg} {record.args}"
+        line = redaction.redacted(line)
         with contextlib.suppress(OSError, ValueError):
             self._log.write(f"{line}\n".encode(errors="backslashreplace"))
         with contextlib.suppress(OSError, ValueError):
             if self._verbose or (record.levelno >= logging.ERROR and not _NOT_NEWS.match(message)):
                 print(line, file=sys.stderr, flush=True)
             elif _RESULT.match(message):
-                print(message, file=sys.stderr, flush=True)
+                print(redaction.redacted(message), file=sys.stderr, flush=True)

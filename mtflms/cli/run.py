@@ -27,6 +27,7 @@ from mtflms.errors import ConfigError, MtflmsError
 from mtflms.files import report_folder
 from mtflms.findings import Finding
 from mtflms.integrations import failures, gin_loading, gin_state, journal
+from mtflms.redaction import redacted
 from mtflms.report import terminal
 from mtflms.report.model import Mode
 
@@ -162,7 +163,7 @@ def _fail(error: Exception, known: MtflmsError | None, report_dir: str | None) -
     if mode:
         causes = [launch.for_this_run(cause) for cause in doctor.explain_exception(error)]
         terminal.print_findings(causes)
-        summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+        summary = redacted(traceback.format_exception_only(error)[0]).strip().partition("\n")[0]
         failures.publish(MtflmsError(summary[:300]), report_dir, mode, causes)
     return 1
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
+import os
 import platform
 import sys
 
 import gin
 
+from mtflms import redaction
 from mtflms.doctor import installed
 from mtflms.errors import MtflmsError, PlacementError
 from mtflms.findings import Finding
@@ -18,14 +20,14 @@ from mtflms.version import __version__
 
 _DISTRIBUTIONS = ("tensorflow", "tensorflow-estimator", "mesh-tensorflow", "t5", "gin-config")
 
-_early_findings: list[Finding] = []
+_early_findings: dict[Finding, None] = {}  # A set that keeps its order.
 _latest: Report | None = None
 
 
 def note(finding: Finding) -> None:
     """Prints a finding made before the model was built, once, and adds it to every later report."""
     if finding not in _early_findings:
-        _early_findings.append(finding)
+        _early_findings[finding] = None
         terminal.print_findings([finding])
 
 
@@ -44,8 +46,11 @@ def new_report() -> Report:
             versions[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:
             continue
-    command = tuple(getattr(sys, "orig_argv", sys.argv))
-    return Report(findings=tuple(_early_findings), versions=versions, command=command, gin_config=gin.config_str())
+    command, gin_config = tuple(sys.orig_argv), gin.config_str()
+    # The program's own code may have set these since the process started.
+    redaction.of_process().learn(gin_config)
+    redaction.of_process().learn_environment(os.environ)
+    return Report(findings=tuple(_early_findings), versions=versions, command=command, gin_config=gin_config)
 
 
 def publish(report: Report, folder: str | None) -> None:

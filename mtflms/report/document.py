@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from mtflms.report.curves import thin
 from mtflms.report.model import Report
+from mtflms.report.sharing import shareable
 
 _SCALARS = (str, int, bool, type(None))
 _encode = json.JSONEncoder(allow_nan=False).encode
@@ -19,6 +20,7 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 
 def to_plain(report: Report) -> dict[str, Any]:
     """Returns the document: the report with its curves thinned, and without its spans, which are the trace's."""
+    report = shareable(report)
     devices = tuple(
         dataclasses.replace(
             device, spans=(), unswapped_curve=thin(device.unswapped_curve), planned_curve=thin(device.planned_curve)

@@ -11,11 +11,13 @@ import jinja2
 from mtflms.report import breakdown, phrases
 from mtflms.report.curves import thin
 from mtflms.report.model import Device, Report, TensorRow
+from mtflms.report.sharing import shareable
 from mtflms.units import format_size
 
 
 def render(report: Report, json_name: str = "", trace_name: str = "", summary: Sequence[tuple[str, str]] = ()) -> str:
     """Returns the page. It links to the files that are named, and needs neither. `summary` is shown first."""
+    report = shareable(report)
     return _template().render(
         report=report,
         summary=summary,

@@ -13,6 +13,7 @@ from mtflms.files import read_text, write_atomically
 from mtflms.findings import Finding
 from mtflms.report import document, html, terminal, trace
 from mtflms.report.model import Report
+from mtflms.report.sharing import shareable
 from mtflms.units import MIB
 
 MAX_FILE_BYTES = 512 * MIB
@@ -30,7 +31,7 @@ def write(report: Report, folder: str) -> None:
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", str(folder)):
         _warn(str(folder), "it is not a local folder")
         return
-    path = report_path(folder, report.mode)
+    path, report = report_path(folder, report.mode), shareable(report)
     try:
         write_atomically(path, document.dumps(document.to_plain(report)))
         write_atomically(_trace_path(path), trace.dumps(report))
@@ -40,9 +41,12 @@ def write(report: Report, folder: str) -> None:
 
 
 def read(path: str | Path) -> Report:
-    """Returns the Report in a JSON file, with the spans of the trace beside it if that is there."""
+    """Returns the Report in a JSON file, with the spans of the trace beside it if that is there.
+
+    The secrets in a report of an earlier release are masked.
+    """
     try:
-        report = document.from_plain(json.loads(read_text(path, MAX_FILE_BYTES)))
+        report = shareable(document.from_plain(json.loads(read_text(path, MAX_FILE_BYTES))))
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise ConfigError(f"{path} is not an mtflms report: {reason}.", "Check the path, or run again.") from None

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from mtflms.report.model import Report, Span
+from mtflms.report.sharing import shareable
 
 STREAMS = {"compute": "compute", "to_host": "copy to host", "to_device": "copy to card"}
 _THREADS = {stream: number for number, stream in enumerate(STREAMS, start=1)}
@@ -15,7 +16,7 @@ _THREADS = {stream: number for number, stream in enumerate(STREAMS, start=1)}
 def dumps(report: Report) -> str:
     """Returns the trace, with times rounded to the nanosecond."""
     events: list[dict[str, Any]] = []
-    for card, device in enumerate(report.devices, start=1):
+    for card, device in enumerate(shareable(report).devices, start=1):
         # Perfetto takes a thread id to be unique across processes.
         process = 10 * card
         label = f"{device.name}{' (software card)' if device.emulated else ''}, predicted step"

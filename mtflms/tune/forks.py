@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError, PlacementError
 from mtflms.files import quoted_tail
+from mtflms.redaction import redacted
 
 T = TypeVar("T")
 
@@ -78,8 +79,8 @@ def _serve(start: Callable[[], Callable[..., Any]], pipe: Connection, other_end:
             except MtflmsError as error:
                 reply = error.exit_status, error.finding
             except Exception as error:
-                traceback.print_exc()
-                reply = 1, MtflmsError(f"{type(error).__name__}: {str(error)[:300]}").finding
+                print(redacted(traceback.format_exc()), end="", file=sys.stderr)
+                reply = 1, MtflmsError(f"{type(error).__name__}: {redacted(str(error))[:300]}").finding
             sys.stdout.flush()
             sys.stderr.flush()
             pipe.send(reply)

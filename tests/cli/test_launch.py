@@ -3,11 +3,16 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
 import textwrap
 
+import pytest
+
+from mtflms.cli.main import main
+from mtflms.redaction import MASK, of_process
 from tests import processes
 
 NOISE = """
@@ -26,8 +31,9 @@ def launch(folder, *bodies, verbose=False):
 
 
 def logged(folder):
-    """The log, less its first line, which quotes the program."""
-    return (folder / "mtflms/run.log").read_text().rpartition(str(folder))[2]
+    """The log, less the command, which quotes the program."""
+    log = (folder / "mtflms/run.log").read_text()
+    return re.sub(rf"(?s)mtflms: the command: .*?{re.escape(str(folder))}", "", log)
 
 
 def test_noise_goes_to_the_log_and_errors_to_both(tmp_path):
@@ -60,6 +66,56 @@ def test_an_unknown_exception_keeps_its_traceback_and_leaves_a_report(tmp_path):
     stderr = launch(tmp_path, "{}['key']").expect(1).stderr
     assert "KeyError: 'key'" in stderr
     assert "KeyError" in json.loads((tmp_path / "mtflms/report.json").read_text())["findings"][0]["message"]
+
+
+def test_no_secret_reaches_the_terminal_the_log_or_the_report(tmp_path):
+    (tmp_path / "a.gin").write_text("login.password = %WORD")
+    body = """
+        import gin
+        from mtflms.cli.launch import gin_loading, load_gin
+        login = gin.configurable("login")(lambda password=None: password)
+        load_gin(gin_loading.Loader(), [sys.argv[1] + "/a.gin"], [sys.argv[4].partition("=")[2]])
+        given = f"{sys.argv[3]} {os.environ['HF_TOKEN']}"
+        os.write(2, f"E0000 00:00:17.1 5 c.cc:3] native fault {given}\\n".encode())
+        logging.getLogger("absl").error("python fault %s %s", given, login())
+        raise OSError(f"refused {given} {login()}")
+    """
+    program = tmp_path / "program.py"
+    program.write_text(
+        "import logging, os, sys\nfrom mtflms.cli.launch import launched\nfrom mtflms import MtflmsError\n"
+        f"try:\n  with launched(sys.argv[1], False):{body}\nexcept MtflmsError as error:\n  sys.exit(str(error))"
+    )
+    args = ["--password", "MADEUP1", "--gin_param=WORD='MADEUP2'", "--max_tokens=7"]
+    stderr = processes.run([sys.executable, program, tmp_path, *args], env={"HF_TOKEN": "MADEUP3"}).expect(1).stderr
+    texts = {"terminal": stderr} | {path.name: path.read_text() for path in (tmp_path / "mtflms").iterdir()}
+    assert not [name for name, text in texts.items() if "MADEUP" in text]
+    for name in ("terminal", "run.log"):
+        assert all(f"{words} {MASK} {MASK}" in texts[name] for words in ("native fault", "python fault", "refused"))
+    assert all("--max_tokens=7" in texts[name] for name in ("run.log", "report.json", "report.html"))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "--token=MADEUP1 run",
+        "convert a b --token MADEUP2",
+        "convert https://me:MADEUP3@example.org/a b",
+        "plan --model t5-small --password MADEUP4",
+        "run --secret=MADEUP5 a.py",
+    ],
+)
+def test_a_wrong_command_is_quoted_without_its_secret(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(command.split()))
+    of_process.cache_clear()
+    stderr = capsys.readouterr().err
+    assert MASK in stderr
+    assert "MADEUP" not in stderr
+
+
+def test_a_command_that_was_copied_from_a_report_does_not_run(capsys):
+    assert main(["run", "absent.py", "--password", MASK]) == 2
+    assert f"a mask where a secret was: --password {MASK}" in capsys.readouterr().err
 
 
 def test_a_terminal_gets_a_bar():
