@@ -9,7 +9,8 @@ from mtflms.errors import ConfigError
 from mtflms.findings import Finding, gin_flag
 from mtflms.integrations import gin_loading, gin_state
 
-MAX_MACRO_DEPTH = 32
+MAX_MACRO_DEPTH = 128  # Gin's own evaluation runs out of Python's stack not far beyond.
+MAX_SPELLING_SEARCHES = 20  # Each one compares a name with every macro that is read.
 
 _UNUSED = "gin_unused_macro"
 _RUN = "mesh_tensorflow.transformer.utils.run"
@@ -23,7 +24,9 @@ def check_macros(mentioned: Collection[str] = (), read_by_code: Collection[str] 
     """
     bound = gin_state.bindings()
     read = _macros_read(bound) | set(read_by_code)
-    findings = []
+    parameters = gin_state.parameters()
+    owners, spellings = _likeliest_owners(parameters, bound), _spellings(parameters, read)
+    findings, searches = [], 0
     for key, value in bound.items():
         name, origin = key[0], gin_loading.origin_of(key)
         if key[1] != gin_state.MACRO or name in read or origin is None or not origin.is_by_hand:
@@ -31,13 +34,16 @@ def check_macros(mentioned: Collection[str] = (), read_by_code: Collection[str] 
         if origin.kind == "file" and name in mentioned:
             continue
         message = f"{origin.place} sets the macro {name!r}, which nothing reads, so it changes nothing."
-        meant = _binding_named(name, bound)
+        meant = _binding_named(name, owners)
         if meant and origin.kind == "command":
             cure = gin_loading.origin_of(gin_state.key_of(meant))
             if cure and cure.order > origin.order and gin_state.value_of(meant) == value:
                 continue  # The fix has been pasted after it.
             raise ConfigError(message, gin_flag(meant, value), code=_UNUSED)
-        meant = meant or _close_name(name, read)
+        if not meant and searches < MAX_SPELLING_SEARCHES:
+            searches += 1
+            close = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0.8)
+            meant = spellings[close[0]] if close else ""
         findings.append(Finding(_UNUSED, "warning", message, gin_flag(meant, value) if meant else "Remove it."))
     return findings
 
@@ -80,21 +86,24 @@ def _macros_read(bound: gin_state.Bindings) -> set[str]:
     return read
 
 
-def _binding_named(macro: str, bound: gin_state.Bindings) -> str:
+def _likeliest_owners(parameters: dict[str, list[str]], bound: gin_state.Bindings) -> dict[str, str]:
+    """For each parameter's name, the configurable that a macro of that name was most likely meant for."""
+    is_bound, in_use = {key[1:] for key in bound}, {key[1] for key in bound}
+    ranked = sorted(
+        (owner != _RUN, not gin_state.is_own(owner), (owner, name) not in is_bound, owner not in in_use, owner, name)
+        for owner, names in parameters.items()
+        for name in names
+    )
+    return {name: owner for *_, owner, name in reversed(ranked)}
+
+
+def _binding_named(macro: str, owners: dict[str, str]) -> str:
     """The binding that a macro named like a parameter was most likely meant to be, else ''."""
     scope, _, name = macro.rpartition("/")
-    owners = [selector for selector, parameters in gin_state.parameters().items() if name in parameters]
-    if not owners:
-        return ""
-    is_bound = {key[1] for key in bound if key[2] == name}
-    in_use = {key[1] for key in bound}
-    owner = min(owners, key=lambda s: (s != _RUN, not gin_state.is_own(s), s not in is_bound, s not in in_use, s))
-    return f"{scope}/{gin_state.short_name(owner)}.{name}".lstrip("/")
+    return f"{scope}/{gin_state.short_name(owners[name])}.{name}".lstrip("/") if name in owners else ""
 
 
-def _close_name(macro: str, read: set[str]) -> str:
-    """A macro that is read, or a binding of `utils.run`, of which this may be a misspelling. Else ''."""
-    names = {name: f"utils.run.{name}" for name in gin_state.parameters().get(_RUN, ())}
-    names |= {name.lower(): name for name in sorted(read)}
-    close = difflib.get_close_matches(macro.lower(), names, n=1, cutoff=0.8)
-    return names[close[0]] if close else ""
+def _spellings(parameters: dict[str, list[str]], read: set[str]) -> dict[str, str]:
+    """What a macro may be a misspelling of, by its lower case: a macro that is read, or a binding of `utils.run`."""
+    names = {name: f"utils.run.{name}" for name in parameters.get(_RUN, ())}
+    return names | {name.lower(): name for name in sorted(read)}

@@ -19,15 +19,16 @@ import gin
 from gin import config as gin_config
 from gin import config_parser
 
+from mtflms import redaction
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding, gin_flag
 from mtflms.integrations import gin_files, gin_state
 
-MAX_INCLUDE_DEPTH = 32
+MAX_INCLUDE_DEPTH = 200  # Well within Python's stack.
 
 Kind = Literal["command", "file", "packaged", "operative", "tpu_operative"]
 
-_BARE_VALUE = re.compile(r"""\s*([\w./]+)\s*=\s*([^\s'"\[({@%][^\n]*?)\s*""")
+_BARE_VALUE = re.compile(r"""\s*([\w./]+)\s*=\s*([^\s'"\[({@%](?:[^\n]*\S)?)\s*""")
 _GIN_LITERAL = re.compile(r"True|False|None|-?(0|[1-9][\d_]*|(\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
 _OPERATIVE_HEADING = re.compile(r"(?m)^# Parameters for \S+:$")
 
@@ -55,7 +56,7 @@ _origins: dict[gin_state.Key, tuple[Any, Origin]] = {}
 def origin_of(key: gin_state.Key) -> Origin | None:
     """Who bound what is bound now. None if nothing is, or if Python code did."""
     value, origin = _origins.get(key, (None, None))
-    return origin if gin_state.bindings().get(key, gin_state.UNBOUND) is value else None
+    return origin if gin_state.bound_to(key) is value else None
 
 
 @dataclass
@@ -71,6 +72,7 @@ class Loader:
     drop_all_unknown: bool = False
     macros_mentioned: set[str] = field(default_factory=set)
     _dropped: list[str] = field(default_factory=list)
+    _masked: dict[gin_state.Key, tuple[str, Origin]] = field(default_factory=dict)
 
     def load(self, files: Iterable[str] = (), params: Iterable[str] = ()) -> None:
         """Parses the files, then the `--gin_param` values."""
@@ -79,6 +81,12 @@ class Loader:
         with gin_config._parse_scope() as context:
             for param in params:
                 self._load_text(_quoted_if_own(param), "command", None, (), context)
+        gin_config._IMPORTS.update(context.imports)
+        for binding, origin in self._masked.values():
+            raise ConfigError(
+                f"{origin.place}: {binding} has a mask where a secret was.",
+                "Put the real value there, or add a --gin_param that binds it.",
+            )
 
     def findings(self) -> list[Finding]:
         """What was dropped, if anything was."""
@@ -100,10 +108,14 @@ class Loader:
             kind = "tpu_operative" if "tpu_mesh_shape" in text else "operative"
         with gin_config._parse_scope() as context:
             self._load_text(text, kind, path, (*parents, path), context)
+        gin_config._IMPORTS.update(context.imports)
 
     def _load_text(self, text: str, kind: Kind, path: str | None, parents: tuple[str, ...], context: Any) -> None:
+        redaction.of_process().learn(text)
+        flag = "" if path else f"--gin_param {redaction.of_process().argument(text)[:200]!r}"
+
         def place(line: int | None) -> str:
-            return f"{path}, line {line or 1}" if path else f"--gin_param {text[:200]!r}"
+            return flag or f"{path}, line {line or 1}"
 
         parser = None
         try:
@@ -119,8 +131,14 @@ class Loader:
         except (SyntaxError, tokenize.TokenError, RecursionError, LookupError, TypeError, ValueError) as error:
             line = min(parser.current_token.start[0], text.rstrip().count("\n") + 1) if parser else 1
             source = text.split("\n")[line - 1]
-            raise ConfigError(f"{place(line)}: {_reason(error)}", _syntax_fix(source, path is None)) from None
-        gin_config._IMPORTS.update(context.imports)
+            if redaction.MASK in source:
+                raise ConfigError(
+                    f"{place(line)} has a mask where a secret was.", "Put the real value there."
+                ) from None
+            # Gin quotes the word that it stopped at, which may be any part of a secret.
+            is_private = isinstance(error, SyntaxError) and _has_secret(text, line)
+            reason = "Gin cannot parse this value." if is_private else _reason(error)
+            raise ConfigError(f"{place(line)}: {reason}", _syntax_fix(source, path is None)) from None
 
     def _import(self, statement: Any, origin: Origin, context: Any) -> None:
         try:
@@ -132,7 +150,8 @@ class Loader:
         scope, selector, parameter, value, _ = statement
         name = "/".join(filter(None, (scope, selector)))
         binding = f"{name}.{parameter}" if parameter else name
-        gone = [item.selector for item in gin_config._iterate_flattened_values(value) if isinstance(item, _Unknown)]
+        items = list(gin_config._iterate_flattened_values(value))
+        gone = [item.selector for item in items if isinstance(item, _Unknown)]
         configurable = _lookup(selector) if parameter else None
         # Mesh TF's `train_model` was once configurable, and its old bindings are not meant for ours.
         if parameter and (not configurable or (selector in self.stale_names and configurable.module == "mtflms")):
@@ -157,6 +176,9 @@ class Loader:
             return
         gin.bind_parameter(key, value)
         _origins[key] = (value, origin)
+        self._masked.pop(key, None)
+        if any(isinstance(item, str) and redaction.MASK in item for item in items):
+            self._masked[key] = (binding, origin)
         self.macros_mentioned.update(gin_state.macros_in(value))
 
 
@@ -190,6 +212,12 @@ def _quoted_if_own(param: str) -> str:
     selector = match[1].rpartition("/")[2].rpartition(".")[0]
     is_own = selector and any(map(gin_state.is_own, gin_state.matching_selectors(selector)))
     return f"{match[1]} = {match[2]!r}" if is_own else param
+
+
+def _has_secret(text: str, line: int) -> bool:
+    """Whether this line is, or may be a part of, a secret's binding."""
+    lines = text.split("\n")[:line]
+    return not redaction.redacted("\n".join(lines)).endswith(lines[-1])
 
 
 def _reason(error: Exception) -> str:

@@ -1,7 +1,11 @@
-"""Keeps mtflms' bindings out of `operative_config.gin`, so that a program without mtflms can still load it."""
+"""Keeps mtflms' bindings out of `operative_config.gin`, so that a program without mtflms can still load it.
+
+A later run loads both files, so they keep their secrets. TensorBoard's copy is only for reading, and is masked.
+"""
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 import re
@@ -13,9 +17,11 @@ from typing import Any
 from unittest import mock
 
 import tensorflow.compat.v1 as tf
+from gin.config import markdown
 
 from mtflms.files import report_folder
 from mtflms.integrations import gin_state
+from mtflms.redaction import redacted
 
 _IMPORT = re.compile(r"(?m)^(?:import|from) (\w+).*\n")
 
@@ -55,18 +61,18 @@ def own_config() -> str:
 
 def _own_keys(bound: gin_state.Bindings) -> set[gin_state.Key]:
     """The bindings of our configurables, and those that refer to one, directly or through macros."""
-    own: set[gin_state.Key] = set()
-    while True:
-        found = {
-            key
-            for key, value in bound.items()
-            if gin_state.is_own(key[1])
-            or any(gin_state.is_own(ref.configurable.selector) for ref in gin_state.references(value))
-            or any(gin_state.macro_key(name) in own for name in gin_state.macros_in(value))
-        }
-        if found == own:
-            return own
-        own = found
+    waiting, readers = [], collections.defaultdict(list)
+    for key, value in bound.items():
+        selectors = (key[1], *(reference.configurable.selector for reference in gin_state.references(value)))
+        if any(map(gin_state.is_own, selectors)):
+            waiting.append(key)
+        for name in gin_state.macros_in(value):
+            readers[gin_state.macro_key(name)].append(key)
+    own = set()
+    while waiting:
+        own.add(key := waiting.pop())
+        waiting += readers.pop(key, ())
+    return own
 
 
 def _save_both(hook: Any, model_dir: str, session: Any = None, coord: Any = None) -> None:
@@ -78,6 +84,7 @@ def _save_both(hook: Any, model_dir: str, session: Any = None, coord: Any = None
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.object(hook, "_output_dir", scratch),
         mock.patch("gin.config.operative_config_str", stock_config),
+        mock.patch("gin.config.markdown", lambda text: markdown(redacted(text))),
     ):
         type(hook).after_create_session(hook, session, coord)
         for file in Path(scratch).iterdir():

@@ -32,6 +32,11 @@ def bindings() -> Bindings:
     return _flat(gin_config._CONFIG)
 
 
+def bound_to(key: Key) -> Any:
+    """One of `bindings()`, or UNBOUND, without the cost of listing them all."""
+    return gin_config._CONFIG.get(key[:2], {}).get(key[2], UNBOUND)
+
+
 def operative_bindings() -> Bindings:
     """All that configurables have been called with so far."""
     with gin_config._OPERATIVE_CONFIG_LOCK:

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from mtflms import ConfigError, SwapConfig
 from mtflms.integrations import gin_checks, gin_state
 from mtflms.integrations.gin_loading import Loader, origin_of
+from mtflms.redaction import MASK, of_process, redacted
 
 TEXT = "size = 3\n\nloading_test.job.width = %size\nloading_test.job.label = 'été'\n"
 
 
 @gin.configurable(module="loading_test")
-def job(width=1, label=""):
+def job(width=1, label="", password=""):
     return width, label
 
 
@@ -22,6 +23,7 @@ def clean_gin(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     gin.clear_config()
     yield
+    of_process.cache_clear()
     gin.clear_config()
 
 
@@ -38,7 +40,7 @@ def load(tmp_path, content, *params, name="a.gin"):
         TEXT.rstrip(),
         TEXT.encode("utf-8-sig"),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
-        TEXT.replace("\n", "\r").encode("cp1252"),
+        TEXT.replace("\n", "\r").encode(),
         TEXT + "\n  \n\t\n",
         "size = 3\nloading_test.job:\n  width = %size\n  label = 'été'",
     ],
@@ -75,6 +77,7 @@ def test_an_include_is_found_beside_its_file_and_in_a_package(tmp_path, monkeypa
         ("job.width = [1,\n2", "never closed"),
         ("job.width = " + "[" * 2000, "nested too deeply|too many nested"),
         ("job.width = {[1]: 2}", "line 1"),
+        (TEXT.encode("cp1252"), "a.gin, line 4"),
         ("include 'a.gin'", "in a circle"),
         ("\ninclude 'absent.gin'", "a.gin, line 2 names 'absent.gin'"),
         ("job.width = %unset", "line 1 reads the macro 'unset'"),
@@ -105,6 +108,33 @@ def test_an_unused_macro_stops_a_run_only_as_a_parameters_name_on_the_command_li
 
 def test_a_macro_that_a_later_binding_overrides_is_no_alarm(tmp_path):
     assert load(tmp_path, TEXT, "job.width=5") == []
+
+
+@pytest.mark.parametrize("value", ["MADE", "MADE UP", "[\n  'a',\n  MADE]", "'MADE", "'a://b:MADE@c' 1"])
+def test_a_secret_that_gin_cannot_parse_is_not_quoted(tmp_path, value):
+    for content, params in ((f"job.password = {value}", []), ("", [f"job.password={value}"])):
+        with pytest.raises(ConfigError) as stop:
+            load(tmp_path, content, *params)
+        assert "MADE" not in str(stop.value)
+
+
+@pytest.mark.parametrize("line", ["job.password = 'MADEUP'", "job.label = ['a://b:MADEUP@c']", "job.password = 1234"])
+def test_gin_that_was_copied_from_a_report_never_runs_with_a_mask(tmp_path, line):
+    with pytest.raises(ConfigError, match=r"a.gin, line 2.* has a mask"):
+        load(tmp_path, redacted(f"job.width = 2\n{line}"))
+
+
+def test_a_later_binding_takes_the_place_of_a_mask(tmp_path):
+    assert load(tmp_path, f"job.label = '{MASK}'", "job.label='real'") == []
+    assert job() == (1, "real")
+
+
+def test_macros_and_includes_go_deep(tmp_path):
+    for depth in range(100):
+        (tmp_path / f"{depth}.gin").write_text(f"m{depth} = %m{depth + 1}\ninclude '{depth + 1}.gin'")
+    (tmp_path / "100.gin").write_text("m100 = 7")
+    assert load(tmp_path, "job.width = %m0\ninclude '0.gin'") == []
+    assert job() == (7, "")
 
 
 words = st.sampled_from(
