@@ -32,6 +32,7 @@ MAX_KNOWN_LENGTH = 2048  # It bounds the work at each word of a text.
 _FEW = 100  # Up to here, a search for each value is quicker than a look at each word.
 _WORD_START = re.compile(rf"(?:(?<![A-Za-z0-9])|(?<=\\[nt]))(?=(\S.{{{MIN_KNOWN_LENGTH - 1}}}))", re.DOTALL)
 _STATEMENT = re.compile(r"(?m)^[ \t]*(?:--gin_\w+=)?(?:[\w.]+/)*([\w.]+)[ \t]*=")
+_STRING_BREAK = re.compile(r"(?<= )'\n +'")  # Gin prints a long string in pieces, which may part a name and its value.
 _MACRO = re.compile(r"(?<![^\s=,:\[({])%(?:[\w.]+/)*([A-Za-z_][\w.]*)")
 
 
@@ -97,6 +98,7 @@ class Redactor:
 
     def learn(self, text: str) -> None:
         """Remembers the secrets in a text, such as a Gin file, and the macros that their bindings read."""
+        text = _STRING_BREAK.sub("", text)
         starts = list(_STATEMENT.finditer(text))
         for start, end in zip(starts, [*(match.start() for match in starts[1:]), len(text)], strict=False):
             self._statements.setdefault(start[1], set()).add(text[start.start() : end])

@@ -31,10 +31,10 @@ _CREDENTIAL = _set(
 )
 # Before `token`, these make it a piece of text.
 _TEXT = _set(
-    "add additional begin blank bos class cls decoder delimiter each empty encoder end eod eol eos eot every extra "
+    "add additional at begin blank bos class cls decoder delimiter each empty encoder end eod eol eos eot every extra "
     "first image input label last mask masked max min n new newline next null num of oov output pad padding per "
     "placeholder pool pooling prefix prev sentinel sep separator sos source space special src start stop sub suffix "
-    "target tgt to unexpected unk unknown word"
+    "target tgt to unexpected unk unknown unused word"
 )
 # Before `pass`, these make it a sweep over a graph or over data.
 _SWEEP = _set("backward band by first forward grappler high last low multi one per second single two layout")
@@ -56,7 +56,7 @@ def secrecy(name: str, is_in_query: bool = False) -> Secrecy:
     before, end = (["", *words])[-2:]
     if is_in_query and (end in _IN_QUERY or "".join(words) in _IN_QUERY):
         return "always"
-    if end in _ABOUT:
+    if end in _ABOUT and (before, end) != ("secret", "id"):
         return "never"
     pairs = zip(words, words[1:], strict=False)  # noqa: RUF007
     if (

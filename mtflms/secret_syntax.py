@@ -69,6 +69,7 @@ _SPACE = re.compile(r"\s+")
 _NEXT_LINE = re.compile(r"(?:[|>][-+]?)?\r?\n(?=[ \t])")
 _ENDS = {
     "line": re.compile(r"[\r\n]|\Z"),
+    "text": re.compile(r"\Z"),
     "run": re.compile(r"\s|\Z"),
     "query": re.compile(r"""[\s&#"']|\\["']|\Z"""),
     "item": re.compile(r"[\s,\]}]|\Z"),
@@ -105,7 +106,8 @@ def named(
         if match.start() != position or before != "=":  # Else as in '--flag=name=value', still inside the quotes.
             enclosing = before if before in ("'", '"') else ""
         name, position = match["name"], match.end()
-        if not match["sign"] and not takes_secret(name):
+        is_pair = match["comma"] and text.endswith("(" + before, 0, match.start()) and secrecy(name) == "always"
+        if not (match["sign"] or is_pair or takes_secret(name)):
             continue
         is_in_query = before in ("?", "&") or text.endswith("&amp;", 0, match.start())
         level = "always" if name in macros else secrecy(name, is_in_query)
@@ -118,7 +120,7 @@ def named(
         elif match["quote"] and ":" in match["sign"]:
             ends_with = "item"
         elif is_argument:
-            ends_with = "argument"
+            ends_with = "argument" if match.start() else "text"
         else:
             ends_with = enclosing if enclosing and not match["quote"] else _bare_extent(text, match)
         found, position = _value(text, match, ends_with)

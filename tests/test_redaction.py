@@ -1,6 +1,7 @@
 """Every secret here is made up, and holds the word MADEUP."""
 
 import json
+import pprint
 import shlex
 
 import pytest
@@ -75,6 +76,7 @@ def test_a_value_is_masked_under_a_secret_name_and_under_no_other(form):
         ("https://hooks.slack.com/services/T0/B0/MADEUP", "https://hooks.slack.com/services/*"),
         ("Authorization: Basic MADEUP==\nHost: a", "Authorization: Basic *\nHost: a"),
         ("-H 'Authorization: Custom MADEUP' url", "-H 'Authorization: *' url"),
+        ("[('Authorization', 'Basic MADEUP'), ('token', 'a')]", "[('Authorization', '*'), ('token', 'a')]"),
         ("Cookie: a=MADEUP; b=MADEUP", "Cookie: *"),
         ("sent Bearer MADEUP.1 twice", "sent Bearer * twice"),
         ("Server=a;Password=MADEUP;Port=1", "Server=a;Password=*;Port=1"),
@@ -124,6 +126,14 @@ def test_a_learned_value_is_masked_with_no_name_beside_it():
     assert redacted(text) == text
 
 
+def test_a_secret_is_learned_from_a_string_that_gin_printed_in_pieces():
+    text = "job.header = " + pprint.pformat("Authorization: Bearer " + "MADEUP1" * 12)
+    redactor = Redactor()
+    redactor.learn(text)
+    assert "\n" in text
+    assert "MADEUP" not in redactor.text(text)
+
+
 passwords = st.text(st.sampled_from([*"aZ9 '\"\\/@:;,&=#%$()[]{}<>-é"]), max_size=6).map(lambda x: f"MADE{x}MADEUP")
 
 
@@ -133,6 +143,7 @@ def test_a_password_of_any_characters_is_masked_whole(password):
     argv = ["a.py", f"--token={password}", "--password", password, f"--gin_param=db.secret={password!r}", "--steps=1"]
     masked = Redactor().argv(argv)
     assert masked[:4] == ["a.py", f"--token={MASK}", "--password", MASK]
+    assert "MADE" not in Redactor().argv([f"PASSWORD=a,b={password}"])[0]
     assert masked[5] == "--steps=1"
     document = json.dumps({"db": {"password": password}, "steps": 1})
     assert json.loads(redacted(document)) == {"db": {"password": MASK}, "steps": 1}
