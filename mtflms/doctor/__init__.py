@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from pathlib import Path
 
-from mtflms.doctor.codes import FOLLOWS_FROM
+from mtflms.doctor.codes import ENDINGS, FOLLOWS_FROM
 from mtflms.doctor.logs import diagnose_end_of_run
 from mtflms.doctor.machine import explain_no_gpu
 from mtflms.findings import Finding
@@ -19,7 +19,7 @@ def explain_exception(error: BaseException, log_path: str | Path | None = None) 
     It is empty unless the exception's own text shows a known fault: the caller then lets the traceback speak.
     """
     text = "".join(traceback.format_exception_only(error))
-    own = diagnose_end_of_run(None, last_words=text).root_causes
+    own = tuple(found for found in diagnose_end_of_run(None, last_words=text).root_causes if found.code not in ENDINGS)
     if not own:
         return ()
     whole = diagnose_end_of_run(log_path, last_words=text).findings

@@ -6,11 +6,12 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from mtflms.doctor.codes import FIXES, install_cuda
+from mtflms.doctor.codes import FIXES
 from mtflms.doctor.hardware import Card, Driver
 from mtflms.doctor.host import Memory
 from mtflms.doctor.installed import PIP, Build, version_numbers
 from mtflms.doctor.libraries import Library
+from mtflms.doctor.missing_library import cure
 from mtflms.findings import Finding, Severity
 from mtflms.units import MIB, format_size
 
@@ -103,7 +104,9 @@ def library_findings(build: Build, libraries: Sequence[Library], has_driver: boo
     missing = [library for library in libraries if library.error]
     if not missing:
         return
-    message = f"TensorFlow wants {', '.join(library.name for library in missing)}, which the loader does not find."
+    names = list(dict.fromkeys(library.name for library in missing))
+    message = f"TensorFlow wants {', '.join(names)}, which the loader does not find."
+    message += "".join(f" {lib.needed_by} is there, but needs {lib.name}." for lib in missing if lib.needed_by)
     siblings = [path for library in missing for path in library.siblings[:2]]
     if siblings:
         message += f" Other versions are there, which it cannot use: {', '.join(siblings)}."
@@ -111,10 +114,10 @@ def library_findings(build: Build, libraries: Sequence[Library], has_driver: boo
         folders = ":".join(dict.fromkeys(library.elsewhere for library in missing))
         message += f" They are in {folders}, which is not on its path."
         fix = f'export LD_LIBRARY_PATH={shlex.quote(folders)}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
-    elif build.platform == "cuda" and build.release >= (2, 14):
+    elif build.platform == "cuda" and build.release >= (2, 14) and set(names) & set(build.libraries):
         fix = f"{PIP} install {build.gpu_requirement}"
     else:
-        fix = install_cuda([library.name for library in missing])
+        fix = cure(names)
     # On a machine with no driver and no trace of CUDA, the driver is the place to start.
     severity: Severity = "cause" if has_driver or siblings else "warning"
     odd_errors = (library.error for library in missing if not library.error.startswith(f"{library.name}: cannot open"))

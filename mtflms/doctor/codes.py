@@ -38,6 +38,22 @@ FIXES = {
     "included. Or give each rank one card: CUDA_VISIBLE_DEVICES=$HOROVOD_LOCAL_RANK",
     "nothing_swapped": "Let mtflms find the step by its structure: mtflms run PROGRAM",
     "version_mismatch": "See which packages clash: mtflms doctor; pip check",
+    "ptxas_failed": "Put a ptxas that knows the card first on PATH: conda install -c conda-forge cuda-nvcc. If it is "
+    "there, it had no room to run: check free RAM, and df -h ${TMPDIR:-/tmp}",
+    "gpu_fault": "To find the op: export CUDA_LAUNCH_BLOCKING=1. If it fails at random, suspect the card, its power or "
+    "its driver: sudo dmesg -T | grep -i xid",
+    "shm_too_small": "Start the container with docker run --shm-size=1g, or more; in Kubernetes, mount an emptyDir "
+    "with medium: Memory on /dev/shm. To do without it, more slowly: export NCCL_SHM_DISABLE=1",
+    "disk_full": "Free space, or keep fewer checkpoints. To see which disk it is: df -h . ${TMPDIR:-/tmp}; quota -s",
+    "collective_failed": "Let NCCL say why: export NCCL_DEBUG=INFO. Across machines, name the network that joins them: "
+    "export NCCL_SOCKET_IFNAME=INTERFACE",
+    "ranks_stalled": "Read the missing rank's own output. Every rank must run the same collective ops, for the same "
+    "number of steps. To fail and not hang: export HOROVOD_STALL_SHUTDOWN_TIME_SECONDS=600",
+    "nan_loss": "Lower the learning rate, and check the data for NaN and for labels out of range. To find the first "
+    "bad op: tf.debugging.enable_check_numerics()",
+    "killed": "Run the same command again to resume from the last checkpoint.",
+    "crashed": "Read the lines before it. To see where Python was: export PYTHONFAULTHANDLER=1. To check the "
+    "installation: mtflms doctor",
     "unexplained_error": "Read the quoted lines. If the log is cut short, give all of it, stderr included.",
 }
 
@@ -56,7 +72,17 @@ FOLLOWS_FROM = {
     "workspace_oom": (*NO_GPU, "gpu_busy", "device_oom", "version_mismatch", "nothing_swapped"),
     "host_oom": (*NO_GPU, "pinned_host_oom"),
     "host_killed": (*NO_GPU, "pinned_host_oom", "host_oom", "gin_unused_macro"),
+    "gpu_fault": ("unsupported_gpu", "gpu_busy", "device_oom", "version_mismatch"),
+    "ptxas_failed": ("disk_full", "host_oom"),
+    "collective_failed": ("shm_too_small", "gpu_opened_early", "gpu_busy", "device_oom"),
+    "ranks_stalled": ("shm_too_small", "collective_failed", "device_oom", "host_oom", "host_killed"),
+    "nan_loss": ("unsupported_gpu",),
+    "killed": ("ranks_stalled", "crashed"),
+    "crashed": (*NO_GPU, "gpu_busy", "device_oom", "pinned_host_oom", "nan_loss"),
 }
+
+# These say how a run ended, and not why. Whoever saw it end, or has its exception, knows that better than its log does.
+ENDINGS = ("crashed", "killed")
 
 
 def install_cuda(libraries: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mtflms.findings import SEVERITIES, Finding
+from mtflms.redaction import redacted
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,13 @@ class Diagnosis:
     table: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def of(cls, findings: Iterable[Finding], gpu_works: bool, table: Iterable[tuple[str, str]] = ()) -> Diagnosis:
+    def of(cls, findings: Iterable[Finding], works: bool, table: Iterable[tuple[str, str]] = ()) -> Diagnosis:
+        """`works` is whether there is evidence of health. Secrets are masked: see Note [Where secrets are masked]."""
         ordered = tuple(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
+        masked = tuple((subject, redacted(state)) for subject, state in table)
         if any(finding.is_root_cause for finding in ordered):
-            return cls("problem", ordered, tuple(table))
-        return cls("healthy" if gpu_works else "undetermined", ordered, tuple(table))
+            return cls("problem", ordered, masked)
+        return cls("healthy" if works else "undetermined", ordered, masked)
 
     @property
     def root_causes(self) -> tuple[Finding, ...]:

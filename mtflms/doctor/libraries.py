@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,7 @@ class Library(NamedTuple):
     error: str = ""
     elsewhere: str = ""
     siblings: Sequence[str] = ()
+    needed_by: str = ""  # The library that TensorFlow wants, if that one is there and this one is what it lacks.
 
 
 def find_libraries(names: Sequence[str], tensorflow_folder: str) -> list[Library]:
@@ -35,12 +37,19 @@ def _find(name: str, wheels: list[Path]) -> Library:
             return Library(name)
         except OSError as error:
             errors.append(str(error))
+    lacked = re.match(r"([^/:\s]+): cannot open shared object file", errors[-1])
+    if lacked and lacked[1] != name:
+        return _where_else(lacked[1], errors[-1], wheels)._replace(needed_by=name)
+    return _where_else(name, errors[-1], wheels)
+
+
+def _where_else(name: str, error: str, wheels: list[Path]) -> Library:
     searched = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder] + wheels
     usual = [folder for folder in _usual_folders() if folder not in searched]
     versions = _files([*searched, *usual, *_cached_folders()], name.partition(".so")[0] + ".so.*")
     siblings = {path.name: str(path) for path in reversed(versions) if not f"{path.name}.".startswith(f"{name}.")}
     elsewhere = next((str(path.parent) for path in _files(usual, name)), "")
-    return Library(name, errors[-1], elsewhere, sorted(siblings.values()))
+    return Library(name, error, elsewhere, sorted(siblings.values()))
 
 
 def _files(folders: Iterable[Path], pattern: str) -> list[Path]:

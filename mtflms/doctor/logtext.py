@@ -21,12 +21,14 @@ from typing import IO, Any
 import webencodings
 
 from mtflms.errors import ConfigError
+from mtflms.redaction import redacted
 from mtflms.units import MIB, format_size
 
 MAX_LINE_BYTES = 128 * MIB
 BLOCK_BYTES = 256 << 10
 _CONTEXT_BYTES = 4 << 10  # How far a phrase may reach across the edge of a block.
 _PIECE_BYTES = 2 << 10
+_TAIL_BYTES = 64 << 10
 _QUOTE_BEFORE, _QUOTE_AFTER = 120, 200
 
 _SQUEEZED_OUT = bytes(range(33)) + b"'\"`*\\" + bytes(range(127, 256))
@@ -61,6 +63,35 @@ def printable(text: str) -> str:
     return " ".join("".join(c if c.isprintable() else " " for c in plain).split())
 
 
+def shortened(line: str, phrase: str = "") -> str:
+    """Returns a printable quote of the part of a line around `phrase`, or of its start."""
+    line = redacted(printable(line))  # Before the cut, which could part a secret from its name.
+    at = max(0, line.find(printable(phrase)))
+    start, stop = max(0, at - _QUOTE_BEFORE), at + len(phrase) + _QUOTE_AFTER
+    return "..." * bool(start) + line[start:stop] + "..." * (stop < len(line))
+
+
+def without_prefixes(line: str) -> str:
+    return _without_prefixes(line.encode()).decode(errors="replace")
+
+
+class Tail:
+    """The last lines of a log, with their prefixes."""
+
+    def __init__(self, lines_before: int = 0) -> None:
+        self._text, self._lines_before, self._is_cut = b"", lines_before, False
+
+    def add(self, block: bytes) -> None:
+        text = self._text + block
+        self._lines_before += text.count(b"\n", 0, max(0, len(text) - _TAIL_BYTES))
+        self._text, self._is_cut = text[-_TAIL_BYTES:], self._is_cut or len(text) > _TAIL_BYTES
+
+    def lines(self) -> list[tuple[int, str]]:
+        """Returns them with their numbers, less one that has lost its start, unless there is no other."""
+        lines = list(enumerate(self._text.decode(errors="replace").rstrip().split("\n"), self._lines_before + 1))
+        return lines[self._is_cut :] or lines
+
+
 class Window:
     """Part of a log. It owns the phrases that start from `start` to `stop` in `squeezed`; the rest is context."""
 
@@ -80,24 +111,33 @@ class Window:
             place, missing = place + missing, missing - len(squeeze(self._text[place : place + missing]))
         return place - 1
 
-    def line(self, start: int, stop: int) -> str:
-        """Returns the line around a squeezed span, unwrapped, and cut to a length that can be read."""
+    def _around(self, start: int, stop: int, reach_before: int, reach_after: int) -> tuple[bytes, bytes, bytes]:
         first, last = self._unsqueezed(start), self._unsqueezed(stop - 1) + 1
-        before = re.split(rb"[\r\n]", self._text[max(0, first - _QUOTE_BEFORE) : first])[-1]
-        after = re.split(rb"[\r\n]", self._text[last : last + _QUOTE_AFTER])[0]
-        line = (before + self._text[first:last] + after).decode(errors="ignore")
-        return "..." * (len(before) == _QUOTE_BEFORE) + line + "..." * (len(after) == _QUOTE_AFTER)
+        before = self._text[max(0, first - reach_before) : first].rpartition(b"\n")[2].rpartition(b"\r")[2]
+        after = self._text[last : last + reach_after].partition(b"\n")[0].partition(b"\r")[0]
+        return before, self._text[first:last], after
+
+    def line(self, start: int, stop: int) -> str:
+        """Returns the nearer part of the line around a squeezed span, unwrapped."""
+        return b"".join(self._around(start, stop, _QUOTE_BEFORE, _QUOTE_AFTER)).decode(errors="ignore")
+
+    def quote(self, start: int, stop: int) -> str:
+        """Returns the line around a squeezed span, printable, and cut to a length that can be read."""
+        parts = [part.decode(errors="ignore") for part in self._around(start, stop, _CONTEXT_BYTES, _CONTEXT_BYTES)]
+        return shortened("".join(parts), parts[1])
 
     def line_number(self, at: int) -> int:
         return self._lines_before + self._text.count(b"\n", 0, self._unsqueezed(at)) + 1
 
 
-def windows(stream: IO[bytes], name: str, lines_before: int = 0) -> Iterator[Window]:
-    """Yields a log in overlapping windows, in constant memory. `name` is for errors."""
+def windows(stream: IO[bytes], name: str, lines_before: int = 0, tail: Tail | None = None) -> Iterator[Window]:
+    """Yields a log in overlapping windows, in constant memory. `name` is for errors. `tail` is fed all of it."""
     text, start, squeezed_before, cut = b"", 0, 0, None
     try:
         for block in _whole_lines(_utf8(_blocks(stream), name), name):
-            text += block
+            if tail:
+                tail.add(block)
+            text += _without_prefixes(block)
             if len(text) > 3 * _CONTEXT_BYTES:
                 yield Window(text, start, len(text) - _CONTEXT_BYTES, lines_before, squeezed_before)
                 done, text, start = text[: -2 * _CONTEXT_BYTES], text[-2 * _CONTEXT_BYTES :], _CONTEXT_BYTES
@@ -168,17 +208,21 @@ def _whole_lines(blocks: Iterator[bytes], name: str) -> Iterator[bytes]:
             text = rest + block
             edge = max(0, len(text) - _CONTEXT_BYTES)
             cut = text.rfind(b"\n", edge) + 1 or text.rfind(b" ", edge) + 1 or len(text)
-            yield _cleaned(text[:cut])
+            yield _without_escapes(text[:cut])
             rest = text[cut:]
     except CutShortError:
-        yield _cleaned(rest)
+        yield _without_escapes(rest)
         raise
-    yield _cleaned(rest)
+    yield _without_escapes(rest)
 
 
-def _cleaned(text: bytes) -> bytes:
+def _without_escapes(text: bytes) -> bytes:
     if b"\x1b" in text:
         text = _ESCAPE.sub(b"", text)
     if b"[0m" in text or b"[00m" in text or b"[39m" in text:
         text = _PASTED_COLOUR.sub(b"", text)
+    return text
+
+
+def _without_prefixes(text: bytes) -> bytes:
     return _PREFIXES.sub(b"\n", b"\n" + text)[1:]

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from mtflms.doctor import checks, host, installed
 from mtflms.doctor.child import Outcome, run_probe
-from mtflms.doctor.codes import NO_GPU
+from mtflms.doctor.codes import ENDINGS, NO_GPU
 from mtflms.doctor.diagnosis import Diagnosis
 from mtflms.doctor.hardware import Card, Driver
 from mtflms.doctor.installed import PIP, Build
 from mtflms.doctor.libraries import Library
 from mtflms.doctor.logs import diagnose_text
-from mtflms.doctor.logtext import printable
+from mtflms.doctor.logtext import shortened
 from mtflms.findings import Finding
 from mtflms.units import format_size
 
@@ -104,10 +104,11 @@ def _unexplained() -> Finding:
 
 def _broken(build: Build, probe: Outcome) -> Finding:
     step = "Listing the GPUs" if probe.facts.get("imported") else "Importing TensorFlow"
-    lines = [printable(line[:300]) for line in probe.output.splitlines() if line.strip()]
+    lines = [shortened(line) for line in probe.output.splitlines() if line.strip()]
     dump = next((at for at, line in enumerate(lines) if line.startswith(("Fatal Python error", "Timeout ("))), None)
     evidence = tuple(lines[-3:] if dump is None else lines[dump : dump + 4])
-    known = next((found for found in diagnose_text(probe.output).findings if found.severity == "fatal"), None)
+    in_output = diagnose_text(probe.output).findings
+    known = next((found for found in in_output if found.severity == "fatal" and found.code not in ENDINGS), None)
     if known:
         fix = next((clash.fix for clash in installed.version_findings(build) if clash.code == known.code), known.fix)
         return Finding(known.code, "fatal", f"{step} {probe.ending}. {known.message}", fix, evidence)
@@ -135,7 +136,8 @@ def _table(system: _System, probe: Outcome | None, memory: host.Memory, software
     for name in checks.visibility_variables(build):
         yield name, repr(os.environ[name]) if name in os.environ else "not set"
     for library in system.libraries:
-        yield library.name, "not found" if library.error else "found"
+        failure = f"needs {library.name}, which is not found" if library.needed_by else "not found"
+        yield library.needed_by or library.name, failure if library.error else "found"
     limit = f"cgroup limit {format_size(memory.limit_bytes)}" if memory.limit_bytes else "no cgroup limit"
     yield "RAM", f"{format_size(memory.available_bytes)} free of {format_size(memory.total_bytes)}, {limit}"
 

@@ -1,15 +1,18 @@
-"""Every rule for reading a log. docs/troubleshooting.md lists their phrases, and a test keeps it in step."""
+"""The rules for reading a log, with those of `progress` and `deaths`. A test keeps docs/troubleshooting.md in step."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
 
-from mtflms.doctor.codes import EXAMINE, install_cuda
-from mtflms.doctor.scan import Rule, Sign
+from mtflms.doctor import deaths, progress
+from mtflms.doctor.codes import EXAMINE
+from mtflms.doctor.missing_library import absent, cure
+from mtflms.doctor.scan import Rule, Sign, fact
 
 _SIZE = r"[\d.]{1,12}[kmgt]?i?b"
-_LIBRARY = r"((?:lib(?:cu(?!da\.|pti)|roc|hip|miopen)\w{0,30}\.so(?:\.\d{1,3}){0,3}|cu(?!pti)\w{1,30}\.dll))"
+_GPU_LIBRARY = r"(?:lib(?:cu(?!da\.|pti)|nccl|nvrtc|nvjitlink|roc|hip|miopen)\w{0,30}\.so|cu(?!pti)\w{1,30}\.dll)"
+_LIBRARY = absent(_GPU_LIBRARY)
 _DRIVER_LIBRARY = r"(libcuda\.so(?:\.1)?|nvcuda\.dll|libamdhip64\.so|libhip_hcc\.so)"
 _MEGABYTES = r"[\w/:(]{0,80}?gpu:\d+with(\d{1,7})mbmemory"
 _CARD_NAME = r"(?:[:)]->(?:physicalgpu\()?device:\d+,name:([^,]{0,50}))?"
@@ -50,10 +53,6 @@ def _created(when: Callable[[str, str], bool]) -> tuple[Sign, ...]:
     return tuple(Sign(phrase, _MEGABYTES + _CARD_NAME, when=when) for phrase in phrases)
 
 
-def _fact(name: str, *signs: Sign) -> Rule:
-    return Rule(name, "", "harmless", "", signs)
-
-
 def _harmless(name: str, message: str, *signs: Sign) -> Rule:
     return Rule(name, name, "harmless", message, signs)
 
@@ -62,12 +61,13 @@ GPU_SEEN = ("gpu_created", "gpu_listed")
 _GPU_USED = (*GPU_SEEN, "gpu_at_work")
 # Not a phrase: a GPU is created and training then makes progress, so what failed before was an earlier run.
 NEW_RUN = "new_run"
+PROCESS_START = "cpu_instructions"  # Each process prints one of these lines, once, before its first step.
 
 # fmt: off
 RULES = (
-    _fact("gpu_created", Sign("Created device", r"/(?:job|device:gpu)"), Sign("Created TensorFlow device"),
+    fact("gpu_created", Sign("Created device", r"/(?:job|device:gpu)"), Sign("Created TensorFlow device"),
           Sign("Creating TensorFlow device")),
-    _fact("gpu_listed",
+    fact("gpu_listed",
           Sign("Adding visible gpu devices:", r"\d(?!\d{3}-)"),
           Sign("PhysicalDevice(name='/physical_device:GPU:"),
           Sign("LogicalDevice(name='/device:GPU:"),
@@ -76,27 +76,28 @@ RULES = (
           Sign("Physical GPUs,", r"[1-9]\d?logicalgpu"),
           Sign("Found GPU at: /device:GPU:"), Sign("-> device:", r"\d+,name:"),
           Sign("mtflms: ok.")),
-    _fact("software_cards", Sign("--softgpu")),
-    _fact("gpu_at_work", Sign("Allocator (GPU_", r"\d"), Sign("Loaded cuDNN version")),
-    _fact("progress", Sign("/step -"), Sign("global_step/sec:"), Sign("loss =", r"[\d.]+,step=")),
-    _fact("interrupted", Sign("KeyboardInterrupt")),
-    _fact("driver_agrees", Sign("kernel version seems to match DSO")),
-    _fact("lms_swapped",
+    fact("software_cards", Sign("--softgpu")),
+    fact("gpu_at_work", Sign("Allocator (GPU_", r"\d"), Sign("Loaded cuDNN version")),
+    *progress.FACTS,
+    fact("interrupted", Sign("KeyboardInterrupt")),
+    fact("driver_agrees", Sign("kernel version seems to match DSO")),
+    fact("lms_swapped",
           Sign("tensors will be swapped", r"(?<=\d\dtensorswillbeswapped)|(?<=[1-9]tensorswillbeswapped)")),
-    _fact("default_batch", Sign("tensorflow:batch_size=2048")),
+    fact("default_batch", Sign("tensorflow:batch_size=2048")),
 
     Rule("libraries_skipped", "missing_cuda_libraries", "cause",
          "TensorFlow could not load its CUDA libraries, so it skipped the GPU and went on with the CPU.",
          (Sign("Cannot dlopen some GPU"), Sign("Skipping registering GPU devices")),
-         install_cuda, overruled_by=GPU_SEEN),
+         cure, overruled_by=GPU_SEEN),
     Rule("library_named", "missing_cuda_libraries", "cause", "The loader does not find {}.",
          (Sign("Could not load dynamic library", _LIBRARY), Sign("Could not dlopen library", _LIBRARY),
           Sign("Couldn't open CUDA library", _LIBRARY)),
-         install_cuda, overruled_by=_GPU_USED, weak=True),
+         cure, overruled_by=_GPU_USED, weak=True),
     Rule("library_fatal", "missing_cuda_libraries", "fatal", "The run stopped for want of {}.",
          (Sign("ImportError:", r"(?:couldnotfind)?" + _LIBRARY), Sign("Could not load library", _LIBRARY),
-          Sign("Could not locate", r"(zlibwapi\.dll|cu\w{1,30}\.dll)")),
-         install_cuda),
+          Sign("Could not locate", r"(zlibwapi\.dll|cu\w{1,30}\.dll)"), Sign("Unable to load any of {", _LIBRARY),
+          Sign("error while loading shared libraries:", _LIBRARY)),
+         cure, unless=("libraries_mixed",)),
     Rule("libdevice", "missing_cuda_libraries", "fatal", "XLA does not find CUDA's libdevice file.",
          (Sign("libdevice not found at"),),
          "export XLA_FLAGS=--xla_gpu_cuda_data_dir=FOLDER, with the folder that holds nvvm/libdevice",
@@ -104,7 +105,7 @@ RULES = (
     Rule("runtime_absent", "missing_cuda_libraries", "cause",
          "The CUDA runtime library was not found. The line says 'drivers', but means the runtime.",
          (Sign("Could not find cuda drivers on your machine"),),
-         install_cuda, unless=("software_cards",), overruled_by=_GPU_USED, overruled_to="harmless", weak=True),
+         cure, unless=("software_cards",), overruled_by=_GPU_USED, overruled_to="harmless", weak=True),
 
     Rule("no_kernel_driver", "no_driver", "cause", "No NVIDIA kernel driver is running, or this container has no card.",
          (Sign("kernel driver does not appear to be running"), Sign("/dev/nvidia0 does not exist"),
@@ -113,7 +114,7 @@ RULES = (
     Rule("no_libcuda", "no_driver", "cause", "The driver's library, libcuda, is missing or is only a stub.",
          (Sign("Could not load dynamic library", _DRIVER_LIBRARY), Sign("Could not dlopen library", _DRIVER_LIBRARY),
           Sign("Couldn't open CUDA library", _DRIVER_LIBRARY),
-          Sign("ImportError:", "(?:couldnotfind)?" + _DRIVER_LIBRARY),
+          Sign("ImportError:", "(?:couldnotfind)?" + _DRIVER_LIBRARY), Sign("libcuda.so.1: cannot open"),
           Sign("failed call to cuInit", _CUINIT + r"(?:unknownerror|curesult)\((?:303|34|-1)\)"),
           Sign("CUDA_ERROR_STUB_LIBRARY"), Sign("was unable to find libcuda.so DSO")),
          overruled_by=GPU_SEEN),
@@ -226,9 +227,13 @@ RULES = (
          (Sign("Killed", line=r"(?<![a-z] )Killed[\s`]*(?:$|\\n|\(\w+\) |[\w-]+@)"),
           Sign("Killed", line=r"(?:\d|\]\+?) +[Kk]illed(?:  | \S*python)|zsh: killed"),
           Sign("Killed", "$", line=r"Killed\s*$"),
-          Sign("exit", r"(?:ed)?(?:with)?_?(?:code|status)?[:=(]?137(?!\d(?!\d{3}-))"),
-          Sign("OOMKilled", "(?!:false)"), Sign("Out of memory: Kill", "(?:ed)?process"), Sign("oom-kill event"),
-          Sign("oom_kill event"), Sign("signal 9 (Killed)")),
+          Sign("exit", r"(?:ed)?(?:with)?_?(?:code|status)?[:=(]?(?:137|-9)(?!\d(?!\d{3}-))"),
+          Sign("signal 9", line=r"signal 9(?: \(|: SIGKILL)")),
+         unless=("time_limit", "cancelled"), overruled_by=("progress",)),
+    Rule("oom_killer", "host_killed", "fatal", "The kernel or the scheduler ended the run for the RAM that it took.",
+         (Sign("OOMKilled", "(?!:false)"), Sign("Out of memory: Kill", "(?:ed)?process"), Sign("oom-kill event"),
+          Sign("oom_kill event"), Sign("Exceeded job memory limit"), Sign("TERM_MEMLIMIT"),
+          Sign("after using all available RAM")),
          overruled_by=("progress",)),
 
     Rule("opened_early", "gpu_opened_early", "fatal", "Something opened the cards before this process chose its own.",
@@ -263,19 +268,18 @@ RULES = (
           Sign("compiled using NumPy 1.x cannot be run"), Sign("cannot import name 'runtime_version'"),
           Sign("Loaded runtime CuDNN library", r".{1,60}?butsourcewascompiledwith")),
          overruled_by=("gpu_created", "progress")),  # An optional plugin fails with the same words, as a warning.
+    Rule("libraries_mixed", "version_mismatch", "fatal", "{} needs a library that is of another release.",
+         (Sign("Could not load library",
+               r"(libcu\w{1,30}\.so[.\d]{0,9}?)\.error:[^:]{1,300}:(?:undefinedsymbol|symbol_?\w|version)"),),
+         "Keep one release of CUDA and cuDNN on the loader's path. To see them all: ldconfig -p | grep libcu; "
+         "echo $LD_LIBRARY_PATH"),
 
     Rule("own_error", "{}", "fatal", "mtflms said why the run ended.",
          (Sign("mtflms: [", r"(?!error\])([a-z_]{1,40})\]"),
           Sign("mtflms: the run died.", r"rootcause\[([a-z_]{1,40})\]"),
           Sign("no usable GPU, because of", r"([a-z_]{1,40})\.")),
          "Follow the fix that is printed below that line."),
-    Rule("crash", "unexplained_error", "warning", "The run met an error that no rule explains.",
-         (Sign("Traceback (most recent call last)"), Sign("Segmentation fault"), Sign("(core dumped)"),
-          Sign("Fatal Python error"), Sign("Check failed:"), Sign("root error(s) found"),
-          Sign("tensorflow.python.framework.errors_impl.", r"\w{1,40}error:"), Sign("CUDA_ERROR_ILLEGAL_ADDRESS"),
-          Sign("CUDA_ERROR_LAUNCH_FAILED"), Sign("CUDA_ERROR_INVALID_"), Sign("CUBLAS_STATUS_"), Sign("CUDNN_STATUS_"),
-          Sign("MIOpen Error:"), Sign("Windows fatal exception"), Sign("mtflms: [error]")),
-         overruled_by=("progress", "interrupted", "gpu_created")),
+    *deaths.RULES,
     Rule("large_allocation", "large_host_allocation", "warning",
          "One tensor took over a tenth of the host's RAM. That matters only if the run is killed later.",
          (Sign("exceeds 10% of", "(?:free)?systemmemory"),)),

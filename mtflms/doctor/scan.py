@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from mtflms.doctor.logtext import Window, printable, squeeze
+from mtflms.doctor.logtext import Window, squeeze
 from mtflms.findings import Severity
 
 _MAX_QUOTES, _MAX_DETAILS = 3, 10
 _TRIES = 24  # For each phrase, from each end of a window: a line that repeats a million times costs no more.
 _GRAM = 8
-_LAUNCH = squeeze(b"mtflms: a new run:")  # The launchers append to one log, and start each run with this.
+LAUNCH = "mtflms: a new run:"  # The launchers append to one log, and start each run with this.
+_LAUNCH = squeeze(LAUNCH.encode())
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Sign:
         tail = self.key[1 - 2 * _GRAM :]
         return frozenset(memoryview(tail[at : at + _GRAM]).cast("Q")[0] for at in range(_GRAM))
 
+    def is_in(self, line: str) -> bool:
+        return bool(self.pattern.search(squeeze(line.encode()).lower()) and re.search(self.line, line))
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -53,7 +57,7 @@ class Rule:
 
     The rule is void without one of `needs`, or with one of `unless`, anywhere in the log. One of `overruled_by` after
     its last line leaves it as a remark of the severity `overruled_to`. A `weak` rule gives way to an unrelated
-    fatal one.
+    fatal one, and a `last_resort`, which says only how the run ended, to any that says why.
     """
 
     name: str
@@ -67,6 +71,13 @@ class Rule:
     overruled_by: tuple[str, ...] = ()
     overruled_to: Severity = "warning"
     weak: bool = False
+    last_resort: bool = False
+    provided: Callable[[Facts], bool] | None = None  # A further condition, on all that the log shows.
+    quotes: tuple[str, ...] = ()  # Facts whose lines are evidence too. The message may name one, for its details.
+
+
+def fact(name: str, *signs: Sign) -> Rule:
+    return Rule(name, "", "harmless", "", signs)
 
 
 @dataclass
@@ -79,6 +90,9 @@ class Sighting:
     details: list[str] = field(default_factory=list)
 
 
+Facts = Mapping[str, Sighting]
+
+
 class Scanner:
     """Collects a Sighting for each rule, by name, from the last run in the windows that it is fed in order."""
 
@@ -88,10 +102,12 @@ class Scanner:
         self._times_seen = [0] * len(self._signs)
         self.sightings: dict[str, Sighting] = {}
         self.saw_text = False
+        self._end = 0
 
     def feed(self, window: Window) -> None:
         text = window.squeezed
         self.saw_text |= bool(text)
+        self._end = window.squeezed_before + len(text)
         if (launch := text.rfind(_LAUNCH, window.start, window.stop + len(_LAUNCH) - 1)) >= 0:
             self.sightings, self._times_seen, window.start = {}, [0] * len(self._signs), launch
         # One pass over the words rules out nearly every phrase, where a search for each would take a hundred.
@@ -100,11 +116,22 @@ class Scanner:
         for index, (_, sign) in enumerate(self._signs):
             if (sign.grams and present.isdisjoint(sign.grams)) or not holds(sign.key):
                 continue
+            if not sign.pattern.search(text, window.start):
+                continue
             if self._times_seen[index] < _TRIES:
                 for match in _accepted(sign, window, _forwards(sign, window)):
                     self._record(index, window, match)
             if last := next(_accepted(sign, window, _backwards(sign, window)), None):
                 self._record(index, window, last)
+
+    def add_at_end(self, name: str, line_number: int, quote: str) -> None:
+        """Records a line for the rule `name` which nothing in the log overrules."""
+        self._end += 1
+        seen = self.sightings.setdefault(name, Sighting(self._end, self._end))
+        seen.last = self._end
+        if len(seen.quotes) == _MAX_QUOTES:
+            seen.quotes.popitem()  # The first lines and the last say the most.
+        seen.quotes.setdefault(line_number, quote)
 
     def _record(self, index: int, window: Window, match: re.Match[bytes]) -> None:
         self._times_seen[index] += 1
@@ -112,7 +139,7 @@ class Scanner:
         seen = self.sightings.setdefault(self._signs[index][0], Sighting(place, place))
         seen.first, seen.last = min(seen.first, place), max(seen.last, place)
         if len(seen.quotes) < _MAX_QUOTES and self._times_seen[index] <= _TRIES:
-            quote = printable(window.line(*match.span()))
+            quote = window.quote(*match.span())
             if quote not in seen.quotes.values():  # Python's lines come twice.
                 seen.quotes.setdefault(window.line_number(match.start()), quote)
         if match.re.groups and match[1] and len(seen.details) < _MAX_DETAILS:

@@ -18,7 +18,7 @@ from typing import Literal
 
 from mtflms.doctor import host
 from mtflms.doctor.child import signal_name
-from mtflms.doctor.codes import FIXES, FOLLOWS_FROM
+from mtflms.doctor.codes import ENDINGS, FIXES, FOLLOWS_FROM
 from mtflms.doctor.logs import diagnose_end_of_run
 from mtflms.doctor.view import render_findings
 from mtflms.errors import ConfigError
@@ -118,7 +118,10 @@ def _status(pid: int, pidfd: int | None) -> int | None:
 
 def explain_death(death: Death, in_log: tuple[Finding, ...]) -> tuple[Finding, ...]:
     """Returns how the run ended, then whatever in its log may have led there."""
-    ending = _ending(death, crashed=any(finding.code == "unexplained_error" for finding in in_log))
+    ending = _ending(death, crashed=any(finding.code == "crashed" for finding in in_log))
+    last_words = tuple(quote for found in in_log if found.code == ending.code for quote in found.evidence)
+    ending = dataclasses.replace(ending, evidence=(*ending.evidence, *last_words))
+    in_log = tuple(found for found in in_log if found.code not in ENDINGS)
     if ending.code == "crashed":
         return (*(found for found in in_log if found.severity == "fatal"), ending)
     related = FOLLOWS_FROM.get(ending.code, ())
@@ -167,9 +170,7 @@ def _ending(death: Death, crashed: bool) -> Finding:
         fix = "Read the last lines of the log. To check the installation: mtflms doctor"
         return Finding("crashed", "fatal", f"The run crashed{how}, outside Python's control.", fix)
     message = f"Something sent the run {signal_name(-death.status)}: a user, a scheduler or a time limit."
-    return Finding(
-        "killed", "fatal", message, "Run the same command again to resume from the last checkpoint.", evidence
-    )
+    return Finding("killed", "fatal", message, FIXES["killed"], evidence)
 
 
 def _add_to_report(run: Run, findings: tuple[Finding, ...]) -> None:

@@ -7,12 +7,15 @@ import sys
 import pytest
 
 from mtflms.cli.main import main
+from mtflms.doctor import view
+from mtflms.doctor.diagnosis import Diagnosis
 from tests.doctor import examples as logs
 from tests.processes import environment, mtflms_command, run
 
 
 @pytest.mark.parametrize(
-    ("log", "verdict", "status"), [(logs.GPU, "healthy", 0), (logs.SKIPPED, "problem", 1), ("hello", "undetermined", 0)]
+    ("log", "verdict", "status"),
+    [(logs.TRAINING, "healthy", 0), (logs.SKIPPED, "problem", 1), ("hello", "undetermined", 0)],
 )
 def test_json_and_exit_status(tmp_path, capsys, log, verdict, status):
     (tmp_path / "run.log.gz").write_bytes(gzip.compress(log.encode()))
@@ -61,3 +64,27 @@ def test_a_reader_that_leaves_early_causes_no_traceback():
         doctor.stdin.write(logs.SKIPPED.encode())
         doctor.stdin.close()
         assert (doctor.stderr.read(), doctor.wait()) == (b"", 1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "job.sh: line 4: 9120 Killed    python fit.py --password {0} --data=https://me:{0}@files.example/a",
+        "--api_key=" + "{0}" * 40 + " Dst tensor is not initialized",
+        "upload with token={0} failed",
+    ],
+)
+def test_no_secret_in_a_log_is_printed(tmp_path, capsys, line, flags):
+    (tmp_path / "run.log").write_text(logs.TRAINING + line.format("Zq8vTr4wLm"))
+    main(["doctor", str(tmp_path / "run.log"), *flags])
+    text = capsys.readouterr().out
+    assert "line 3: " in text
+    assert "Zq8vTr4wLm" not in text
+
+
+def test_no_secret_in_the_machines_table_is_printed():
+    diagnosis = Diagnosis.of([], works=True, table=[("CUDA_VISIBLE_DEVICES", "'https://me:Zq8vTr4wLm@files.example'")])
+    for text in (diagnosis.to_json(), view.render(diagnosis)):
+        assert "files.example" in text
+        assert "Zq8vTr4wLm" not in text

@@ -87,6 +87,17 @@ def test_libraries_off_the_path_get_a_command_that_finds_them(libraries, tmp_pat
     assert explain_no_gpu().code == "no_gpu"
 
 
+def test_a_library_that_is_there_is_not_blamed_for_one_that_it_needs(libraries):
+    (cudnn,) = (name for name in WANTED if "cudnn" in name)
+    shutil.copy(libraries / cudnn, libraries / "libhelper.so")
+    link = ["gcc", "-shared", "-Wl,--no-as-needed", f"-L{libraries}", "-lhelper", "-o", libraries / cudnn]
+    subprocess.run(link, check=True)
+    (libraries / "libhelper.so").unlink()
+    finding = explain_no_gpu()
+    assert f"{cudnn} is there, but needs libhelper.so" in finding.message
+    assert "the package that has libhelper.so" in finding.fix
+
+
 def test_a_damaged_library_is_quoted(libraries):
     (libraries / "libcublas.so.12").write_text("not a library")
     assert "libcublas.so.12: file too short" in explain_no_gpu().evidence[0]

@@ -28,7 +28,7 @@ def test_each_rule_gives_its_answer(name, answer, log):
 
 
 def test_every_rule_and_every_pattern_has_an_example():
-    assert [rule.name for rule in RULES] == list(BY_RULE)
+    assert [rule.name for rule in RULES if rule.signs] == list(BY_RULE)
     for rule in RULES:
         for sign in rule.signs:
             alone = [Rule("alone", "", "harmless", "", (sign,))]
@@ -37,7 +37,9 @@ def test_every_rule_and_every_pattern_has_an_example():
 
 
 def test_rules_refer_only_to_rules_that_exist():
-    assert {name for rule in RULES for name in (*rule.needs, *rule.unless, *rule.overruled_by)} <= set(BY_RULE)
+    assert {name for rule in RULES for name in (*rule.needs, *rule.unless, *rule.overruled_by, *rule.quotes)} <= set(
+        BY_RULE
+    )
 
 
 def test_no_code_follows_from_itself():
@@ -80,8 +82,8 @@ def test_consequences_rank_below_their_cause(log, root, lower):
 @pytest.mark.parametrize(
     ("fault", "code", "recovery"),
     [
-        (logs.NO_RUNTIME, "missing_cuda_libraries", GPU),
-        (logs.SKIPPED, "missing_cuda_libraries", GPU),
+        (logs.NO_RUNTIME, "missing_cuda_libraries", GPU + STEP),
+        (logs.SKIPPED, "missing_cuda_libraries", GPU + STEP),
         (logs.PTX, "unsupported_gpu", GPU + STEP),
         (logs.oom(), "device_oom", GPU + STEP),
     ],
@@ -109,31 +111,32 @@ def test_only_a_later_line_overrules(fault, code, recovery):
         f"Created TensorFlow device ({logs.GPU_0} with 0 MB memory) -> physical PluggableDevice (device: 0, name: M1)",
     ],
 )
-def test_lookalikes_are_healthy(log):
-    assert answer_of(diagnose_text(log)) == "healthy"
+def test_lookalikes_are_no_fault(log):
+    assert answer_of(diagnose_text(log)) in ("healthy", "undetermined")
+    assert answer_of(diagnose_text(f"{log}\n{STEP}")) == "healthy"
 
 
 def test_only_the_last_run_in_a_launchers_log_counts():
     launch = "mtflms: a new run: mtflms t5\n"
-    assert answer_of(diagnose_text(launch + logs.STALE + launch + GPU)) == "healthy"
+    assert answer_of(diagnose_text(launch + logs.STALE + launch + GPU + STEP)) == "healthy"
     (cause,) = diagnose_text(launch + logs.oom(shape="1,1") + launch + logs.oom()).root_causes
     assert [quote[:7] for quote in cause.evidence] == ["line 4:"]
 
 
 def test_an_empty_list_of_devices_is_no_gpu():
-    assert answer_of(diagnose_text("Adding visible gpu devices: 2021-03-04 05:06:07.1: I next")) == "undetermined"
+    assert answer_of(diagnose_text(f"Adding visible gpu devices: 2021-03-04 05:06:07.1: I {STEP}")) == "undetermined"
 
 
 def test_the_harmless_allocator_line_is_harmless_wherever_it_is_cut():
-    assert {answer_of(diagnose_text(GPU + logs.RETRY[:cut])) for cut in range(len(logs.RETRY))} == {"healthy"}
+    assert not any(diagnose_text(GPU + logs.RETRY[:cut]).root_causes for cut in range(len(logs.RETRY)))
 
 
 def test_a_device_line_that_is_cut_short_still_counts():
-    assert answer_of(diagnose_text(logs.created_v1(10750)[:30])) == answer_of(diagnose_text(GPU[:30])) == "healthy"
+    assert {answer_of(diagnose_text(f"{line[:30]}\n{STEP}")) for line in (logs.created_v1(10750), GPU)} == {"healthy"}
 
 
 def test_harmless_lines_are_called_harmless():
-    findings = diagnose_text("INFO:tensorflow:Running train on CPU\n" + logs.RETRY + GPU).findings
+    findings = diagnose_text("INFO:tensorflow:Running train on CPU\n" + logs.RETRY + GPU + STEP).findings
     assert {finding.severity for finding in findings} == {"harmless"}
     assert {"not_on_tpu", "allocator_retry"} <= {finding.code for finding in findings}
 
@@ -163,3 +166,60 @@ def test_an_exception_is_explained_with_its_log(tmp_path):
     assert (cause.code, consequence.code, consequence.severity) == ("gpu_busy", "device_oom", "warning")
     assert cause.evidence[0].startswith("line 2: Created device")
     assert explain_exception(KeyError("inputs"), log) == ()
+
+
+def test_an_exception_that_tells_of_another_process_crashing_keeps_its_traceback():
+    assert explain_exception(RuntimeError("The tokenizer exited with code 139")) == ()
+
+
+@pytest.mark.parametrize(
+    ("wanted", "absent", "words"),
+    [
+        ("libcudnn_cnn_infer.so.8", "libcuda.so", "/usr/lib/wsl/lib"),
+        ("libcudnn_cnn_infer.so.8", "libnvrtc.so", "ln -sf"),
+        ("libcudnn_ops_infer.so.8", "libcublas.so.11", "cudatoolkit=11.2"),
+        ("libcudnn_cnn_train.so.8", "libz.so.1", "zlib1g"),
+        ("libcusolver.so.11", "libgomp.so.1", "the package that has libgomp.so.1"),
+    ],
+)
+@pytest.mark.parametrize(
+    "form", ["Could not load library {}. Error: {}", "Could not load dynamic library '{}'; dlerror: {}"]
+)
+def test_the_library_that_is_missing_is_named_and_not_the_one_that_needs_it(form, wanted, absent, words):
+    (cause,) = diagnose_text(GPU + form.format(wanted, absent) + ": cannot open shared object file").root_causes
+    assert cause.code == "missing_cuda_libraries"
+    assert cause.message.endswith(f" {absent}.")
+    assert words in cause.fix
+    assert "cudnn=" not in cause.fix
+
+
+def test_a_library_that_needs_the_driver_means_no_driver():
+    log = "Could not load library libcudnn_ops.so.9. Error: libcuda.so.1: cannot open shared object file"
+    assert answer_of(diagnose_text(log)) == "no_driver"
+
+
+@pytest.mark.parametrize(
+    ("capability", "runtime", "when_silent", "when_failed"),
+    [
+        ("8.6", "libcudart.so.10.1", True, True),
+        ("8.9", "cudart64_100.dll", True, True),
+        ("12.0", "libcudart.so.11.0", True, True),
+        ("7.5", "libcudart.so.9.0", False, True),
+        ("7.5", "libcudart.so.10.0", False, False),
+        ("8.6", "cudart64_110.dll", False, False),
+        ("6.1", "libcudart.so.8.0", False, False),
+    ],
+)
+def test_a_card_is_too_new_only_for_a_cuda_from_before_it(capability, runtime, when_silent, when_failed):
+    log = f"Successfully opened dynamic library {runtime}\n" + GPU.replace("8.6", capability)
+    answers = [answer_of(diagnose_text(log + ending)) for ending in ("", logs.BLAS_FAILED, STEP)]
+    assert answers == [
+        *("unsupported_gpu" if is_it else "undetermined" for is_it in (when_silent, when_failed)),
+        "healthy",
+    ]
+
+
+def test_a_stall_names_the_ranks_and_is_over_once_steps_follow():
+    log = GPU + logs.STALL + "HorovodAllreduce_w_0 [missing ranks: 2, 3]\n"
+    assert "rank 2,3" in diagnose_text(log).root_causes[0].message
+    assert answer_of(diagnose_text(log + STEP)) == "healthy"

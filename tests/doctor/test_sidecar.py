@@ -123,3 +123,15 @@ def test_the_oom_killer_is_told_from_a_plain_kill(end, code, words):
 def test_an_oom_kill_keeps_only_the_lines_that_may_have_led_to_it():
     in_log = diagnose_text(logs.GPU + logs.COLOCATED + logs.PINNED).findings
     assert [f.code for f in watcher.explain_death(death(after=(1, 1)), in_log)] == ["host_killed", "pinned_host_oom"]
+
+
+def test_a_crash_is_told_once_with_its_line():
+    in_log = diagnose_text(logs.TRAINING + "F0102 03:04:05.678 99 op.cc:7] Bad rank").findings
+    for status in (-signal.SIGABRT, None):
+        (finding,) = watcher.explain_death(death(status), in_log)
+        assert (finding.code, finding.evidence) == ("crashed", ("line 3: Bad rank",))
+
+
+def test_an_error_that_the_run_survived_does_not_make_a_kill_a_crash():
+    (finding,) = watcher.explain_death(death(None), diagnose_text(logs.TRAINING + "The upload failed").findings)
+    assert finding.code == "killed"
