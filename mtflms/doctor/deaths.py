@@ -10,6 +10,7 @@ from mtflms.doctor.scan import Facts, Rule, Sign, fact
 _STATUS = r"(?:ed|ing)?(?:with)?_?(?:code|status|value)?[:=(]?"
 _END = r"(?!\d(?!\d{3}-))"  # In a log that was joined into one line, a date may follow.
 _NOT_A_FINALIZER = r"(?!:file[^,]{0,300},line\d+,in__del__)"  # Python prints its error, and goes on.
+_NOT_THE_END_OF_DATA = r"(?!out_?of_?range)"
 _RANKS = r"(\d{1,5}(?:,\d{1,5}){0,15})"
 # The first CUDA that supports each compute capability.
 _FIRST_CUDA = {(7, 0): 9, (7, 5): 10, (8, 0): 11, (10, 0): 12}
@@ -76,9 +77,11 @@ RULES = (
          unless=("shm_full",), overruled_by=("progress",)),
     Rule("nccl", "collective_failed", "fatal", "NCCL could not connect the cards, or lost one of them.",
          (Sign("ncclCommInitRank failed"), Sign("ncclAllReduce failed"), Sign("NCCL: unhandled"))),
-    Rule("stall", "ranks_stalled", "cause", "Some ranks wait for others in a collective op, so the run hangs.",
-         (Sign("waiting for remainder of ranks"), Sign("Stalled ranks:")), overruled_by=("progress",)),
-    Rule("missing_ranks", "ranks_stalled", "cause", "They wait for rank {}, which never joined it.",
+    Rule("stall", "ranks_stalled", "cause", "Some ranks wait for others that do not answer, so the run hangs.",
+         (Sign("waiting for remainder of ranks"), Sign("Stalled ranks:"),
+          Sign("still waiting for response from worker")),
+         overruled_by=("progress",)),
+    Rule("missing_ranks", "ranks_stalled", "cause", "They wait for rank {}, which never joined.",
          (Sign("missing ranks:", _RANKS),), overruled_by=("progress",)),
     Rule("diverged", "nan_loss", "cause", "The loss became NaN or infinite.",
          (_NAN, Sign("NaN loss during training"), Sign("Invalid loss, terminating"), Sign("Tensor had NaN values"),
@@ -104,7 +107,7 @@ RULES = (
           Sign("stack smashing detected")),
          last_resort=True),
 
-    # The next three have no phrases. See Note [Endings].
+    # The next three have no phrases: `last_lines` finds them. See Note [Endings].
     Rule("fatal_line", "crashed", "fatal", "A line of the level F, for fatal, ended the process.", (),
          last_resort=True),
     Rule("alarming_line", "unexplained_error", "warning",
@@ -116,8 +119,9 @@ RULES = (
           Sign("tensorflow.python.framework.errors_impl.", r"\w{1,40}error:"),
           Sign("CUDA_ERROR_INVALID_"), Sign("CUBLAS_STATUS_"), Sign("CUDNN_STATUS_"),
           Sign("MIOpen Error:"), Sign("Error reported to Coordinator"), Sign("Error recorded from"),
+          Sign("Reraising captured error"), Sign("StartAbort", _NOT_THE_END_OF_DATA),
           Sign("An error was raised"), Sign("Horovod has been shut down"), Sign("ran out of data; interrupting"),
-          Sign("OP_REQUIRES failed", r"at[\w.]{1,60}:\d+:(?!out_?of_?range)"), Sign("mtflms: [error]")),
+          Sign("OP_REQUIRES failed", r"at[\w.]{1,60}:\d+:" + _NOT_THE_END_OF_DATA), Sign("mtflms: [error]")),
          overruled_by=("progress", "interrupted")),
 )
 # fmt: on

@@ -22,11 +22,12 @@ _HARMLESS = tuple(rule for rule in RULES if rule.code and rule.severity == "harm
 
 # A bar is redrawn after \r or \b, and the next message lands on its line. A pasted log may have no line ends at all.
 _BREAK = re.compile(
-    r"[\r\b]+|(?<![\[\s])\s?(?=\d{4}-\d\d-\d\d [\d:.]+: [IWEF] |(?<![A-Z])(?:INFO|WARNING|ERROR):\w+:|Traceback \()"
+    r"[\r\b]+|(?<=[^\[\s>])\s?(?=\d{4}-\d\d-\d\d [\d:.]+: [IWEF] |[IWEF]\d{4} \d\d:\d\d:|"
+    r"(?<![A-Z])(?:INFO|WARNING|ERROR):\w+:|Traceback \()"
 )
-_FIGURES = re.compile(r".*(?:\d\.\d+(?:e-\d+)?|/step|/s\]|/it\])[\])]?")
+_TO_LAST_FIGURE = r".*(?:\d\.\d+(?:e-\d+)?|/step|/s\]|/it\])[\])]?"
 # A figure's unit or the next one's name is in lower case, or stands apart. A message starts right where the cursor was.
-_LANDED = re.compile(r"[A-Z][a-z]{2}|\^C|[^\x00-\x7f]{2}")
+_TO_MESSAGE = re.compile(_TO_LAST_FIGURE + r"(?=[A-Z][a-z]{2}|\^C|[^\x00-\x7f]{2}|\[\w|[a-z]{3,}(?:\.\w+)?: )")
 _LEVEL = re.compile(
     r"^.{0,80}?(?:(?<![\w.])([IWEF]) \S{1,300}:\d+\]|\b([IWEF])\d{4} [\d:.]+ |"
     r"\b(?:(I)NFO|(W)ARN(?:ING)?|(E)RROR|(C)RITICAL|(D)EBUG)\b|: \w*(W)arning: )"
@@ -38,18 +39,24 @@ _ALARM = re.compile(
     r"""(?<![\w/.-])(?:
         fail(?:s|ed|ure|ing)? | fatal | abort\w* | crash\w* | kill(?:ed|ing) | died | dead(?:lock)? | terminat\w+
       | cancel+ed | preempt\w+ | evicted | timed?\ ?out | corrupt\w* | unable\ to | cannot | could\ ?n[o']t | denied
-      | refused | broken\ pipe | out\ of\ memory | exceeded | stalled | hung | exception | signal\ \d+ | not\ found
+      | refused | broken\ pipe | out.of.memory | exceeded | stalled | hung | exception | signal\ \d+ | not\ found
     )(?![\w/-])(?!\s*[:=]\s*(?:0|false|none)\b)
-    | \berror\b(?!\ rate|[\s:=(]*(?:is\ |of\ )?-?\d+[.%])
-    | (?-i:\b[A-Z]\w+(?:Error|Exception)\b(?![\s:=]*\d+\.\d) | \bSIG[A-Z]{3,4}\b)
-    | (?:exit(?:ed)?|return(?:ed)?)[\ _]?(?:with\ )?(?:code|status|value)\W{0,3}[1-9]""",
+    | (?<!squared\ )(?<!absolute\ )\berror\b(?!\ rate|[\s:=(]*(?:is\ |of\ )?-?\d+[.%])
+    | (?-i:\b[A-Z]\w+(?:Error|Exception)\b(?![\s:=]*\d+\.\d))
+    | (?:(?:exit(?:ed)?|return(?:ed)?)[\ _]?(?:with\ )?(?:code|status|value)|\brc)\W{0,3}(?:[1-9]|null)
+    | (?::\ +\d+|\[\d+\][+-])\ +(?!done|running|已?完成)[^\W\d][^:]{1,40}?\S\ {3,}\S  # A shell reports a job's end.
+    """,
     re.VERBOSE | re.IGNORECASE,
 )
+# A logger's INFO and WARNING lines quote data and harmless errors, so only these count in them.
+_ALARM_AT_ANY_LEVEL = re.compile(r"\bSIG[A-Z]{3,4}\b|(?i:\brestarting kernel|\bkernel \S+ restarted)")
 _ORDINARY = re.compile(
-    r"""(?<![\d.])\d+\.\d+(?![.\d]) | ^[\ -~]*\d[\s\])}%s.,]*$    # A result or a count.
+    r"""(?<![\d.])\d+\.\d+(?![.\d]) | ^[\ -~]*\d[\s\])}%.,]*$    # A result or a count.
+    | \d\ ?(?:m?s|sec|seconds|min|minutes|h|hours)\W*$ | ^<[\w.]+\ (?:object\ )?at\ 0x | ^wandb:
     | ^\W*(?:epoch|step|iteration)\W*\d | \d+/\d+\ +\[ | \d%\|    # A step that has begun.
     | \b(?:done|finish\w*|complete\w*|success\w*|sav(?:ed|ing)|written|wrote|early\ stopping|best|end(?:ed)?)\b
-    | 完成 | (?<![\w.-])0\W*$""",
+    | \b(?:export|evaluat|validat)(?:ed|ing)\b
+    | 完成 | (?<![\d.-])0\W*$""",
     re.VERBOSE | re.IGNORECASE,
 )
 
@@ -74,13 +81,15 @@ def faults(tail: Tail) -> list[tuple[str, int, str]]:
 
 
 def _lines(tail: Tail) -> Iterator[_Line]:
-    level, goes_on, is_in_trace = "", False, False
+    level, margin, goes_on, is_in_trace = "", 0, False, False
     for number, whole in tail.lines():
         for piece in _BREAK.split(whole):
             text = without_prefixes(piece)[-_MAX_LINE_LENGTH:]
             if not re.search(r"[^\W_]|\ufffd", text) or _PROMPT.match(text):
                 continue
-            own, is_indented = _LEVEL.match(piece), text[0].isspace()
+            own, indent = _LEVEL.match(piece), len(piece) - len(piece.lstrip(" \t>"))
+            is_indented = indent > margin and not own  # A pasted log may be indented as a whole.
+            margin = margin if is_indented and level else indent
             # A heading's message goes on in the next line. A traceback goes on to its first line that is not indented.
             is_heading = text.strip() == "Instructions for updating:"
             is_in_trace = goes_on and (text.startswith("Traceback") or (is_in_trace and is_indented))
@@ -120,16 +129,18 @@ def _since_last_step(lines: list[_Line]) -> tuple[bool, list[_Line]]:
 
 def _landed_on(step: _Line) -> _Line:
     """Returns the message that was printed on a step's unfinished line, which is empty if there is none."""
-    figures = _FIGURES.match(step.text)
+    glued = _TO_MESSAGE.match(step.text)
+    figures = glued or re.match(_TO_LAST_FIGURE, step.text)
     rest = step.text[figures.end() :] if figures else step.text
-    is_message = (figures and _LANDED.match(rest)) or _ALARM.search(rest) or shell_notices.rule_for(rest)
+    is_message = glued or _ALARM.search(rest) or shell_notices.rule_for(rest)
     return _Line(step.number, rest.strip() if is_message else "", "")
 
 
 def _fault(line: _Line) -> str | None:
     if line.level == "F":
         return "fatal_line"
-    is_alarming = line.level in ("E", "C") or (not line.level and _ALARM.search(line.text))
+    is_alarming = line.level in ("E", "C") or _ALARM_AT_ANY_LEVEL.search(line.text)
+    is_alarming = is_alarming or (not line.level and _ALARM.search(line.text))
     return "alarming_line" if is_alarming and not any(map(line.shows, _HARMLESS)) else None
 
 

@@ -270,6 +270,7 @@ BY_RULE = {
         TRAINING + TRACEBACK,
         TRAINING + TRACEBACK + "KeyError: 7\n" + IGNORED,
         TRAINING + "tensorflow.python.framework.errors_impl.DataLossError: bad",
+        TRAINING + "BaseCollectiveExecutor::StartAbort Internal: lost",
         TRAINING + "OP_REQUIRES failed at save_op.cc:9 : Not found",
     ),
     "large_allocation": ("healthy", GPU + "Allocation of 900000000 exceeds 10% of free system memory.\n" + STEP),

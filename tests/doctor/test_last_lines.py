@@ -2,6 +2,7 @@
 
 import gettext
 import io
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,8 @@ CALM = (
     "2024-01-08 16:45:00.1: W tensorflow/core/a.cc:9] Error occurred when finalizing GeneratorDataset iterator",
     "2024-01-08 16:45:00.1: W tensorflow/core/a.cc:9] OP_REQUIRES failed at it.cc:9 : Out of range: End of sequence",
     IGNORED,
+    "Total time: 31 seconds",
+    "[1]+  Done                    nohup python fit.py",
     "Validating\n" + BAR,
     "^C" + TRACEBACK + "    raise TimeoutError\nKeyboardInterrupt\nProcess finished with exit code 130",
 )
@@ -64,6 +67,10 @@ DEATHS = {
     "Connection to 10.0.0.2 closed by remote host.": "undetermined",
     "The kernel appears to have died. It will restart in 5.0": "undetermined",
     "KeyError: 7": "undetermined",
+    "[Done] exited with code=null in 12.3 seconds": "undetermined",
+    "INFO:trainer:Received SIGTERM": "undetermined",
+    "run.sh: line 3: 9120 Alarm clock             python fit.py --rate 0.1": "undetermined",
+    "[1]+  Exit 1                  nohup python fit.py --epochs 3": "undetermined",
     "Complété": "undetermined",
     "^C": "undetermined",
 }
@@ -152,3 +159,10 @@ def test_an_earlier_runs_death_does_not_count_and_does_not_excuse_this_ones():
 def test_an_ending_far_from_the_last_step_keeps_its_line_number():
     log = GPU + STEPS["BERT"] + "INFO:tensorflow:Writing one more example to the file.\n" * 9000 + "Aborted\n"
     assert diagnose_text(log).root_causes[0].evidence == ("line 9003: Aborted",)
+
+
+def test_a_log_that_is_indented_as_a_whole_does_not_pass_for_one_message():
+    log = GPU + STEPS["Estimator"] + "INFO:tensorflow:Saving.\n"
+    for margin in ("    ", "> "):
+        assert diagnose_text(textwrap.indent(log + "  a detail that failed", margin)).verdict == "healthy"
+        assert diagnose_text(textwrap.indent(log + "the writer failed", margin)).verdict == "undetermined"
