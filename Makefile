@@ -14,7 +14,7 @@ BYTECODE = --compile-bytecode
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-newest test-horovod fuzz lint bench bench-card install
+.PHONY: demo test test-newest test-horovod fuzz lint bench bench-card offline-pack offline-rehearsal install
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt constraints-3.12.txt
@@ -57,6 +57,15 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.run $(ONLY)
 
-# The same comparison on the first real GPU, which needs 48 GiB and the `cuda` extra.
+# Eight minutes at most on the first real GPU, which needs 48 GiB and the `cuda` extra. `make bench-card SOFTGPU=4GiB`
+# rehearses it on a software card. RUNS names other runs, and RESULTS another folder.
 bench-card: $(INSTALLED)
-	$(BIN)/python -m benchmarks.card $(RUNS)
+	$(BIN)/python -m benchmarks.card $(if $(RESULTS),--results "$(RESULTS)") $(if $(SOFTGPU),--softgpu $(SOFTGPU)) $(RUNS)
+
+# Packs what bench-card needs into offline-pack/, for a GPU machine with no network. CAPABILITY is its card's.
+offline-pack: $(INSTALLED)
+	$(BIN)/python -m benchmarks.offline pack $(if $(CAPABILITY),--capability $(CAPABILITY))
+
+# Takes those pieces the whole way on this machine, with no network and a bare Python 3.12, onto a software card.
+offline-rehearsal:
+	benchmarks/offline/rehearse.sh "$(call first_python,python3.12)" offline-pack $(RUNS)

@@ -62,14 +62,17 @@ NAMED = {
     ),
 }
 _BASE = NAMED["t5-small"].but(layers=12, d_model=768, d_ff=3072, heads=12, batch=8)
-NAMED |= {  # For a real card.
+NAMED |= {  # For a real card. The narrow one has T5-base's graph, to rehearse its start on a software card.
     "t5-small-32": NAMED["t5-small"].but(batch=32),
     "t5-small-loop": NAMED["t5-small"].but(batch=64, microbatches=4),
     "t5-small-bfloat16": NAMED["t5-small"].but(batch=32, dtype="bfloat16"),
     "t5-small-2gpu": NAMED["t5-small"].but(batch=16, mesh="model:2"),
     "t5-base": _BASE,
+    "t5-base-narrow": MINI.but(layers=12, d_model=64, d_ff=256, d_kv=16, vocabulary=512, inputs=128, targets=32),
     "t5-wider-adam": _BASE.but(layers=4, d_model=2048, d_ff=8192, heads=16, d_kv=128, adam=True),
 }
+# The model of `mtflms selftest`, by width, length and batch. The first is the size that it takes on a large card.
+SELFTESTS = {"selftest": (1024, 512, 32), "selftest-small": (64, 128, 8)}
 _LAYOUT = "batch:batch,d_ff:model,heads:model,vocab:model"
 
 

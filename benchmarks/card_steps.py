@@ -1,0 +1,83 @@
+"""Builds a named workload's training step, and reads it as the planner does."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+import mtflms
+from benchmarks import op_timer, trial
+from benchmarks.op_timer import Kernel
+from benchmarks.workloads import NAMED, SELFTESTS
+from mtflms.core.program import HOST, Op, Program, Work
+from mtflms.graph import gather
+from mtflms.graph.cards import Card
+from mtflms.graph.reader import Reading
+from mtflms.graph.step import Step
+from mtflms.selftest import model
+
+_LARGE_BYTES = 64 << 10  # Of inputs and outputs together. A smaller op takes about as long as its launch.
+
+
+class Training(NamedTuple):
+    fetches: list[tf.Operation | tf.Tensor]  # The update and the loss.
+    setup: list[tf.Operation]  # To be run one after another.
+    cards: int
+
+
+def build(workload: str, how: str) -> Training:
+    """Opens no card. Stock's graph loses its races, as in the other tables."""
+    if workload in SELFTESTS:
+        tf.enable_resource_variables()  # As in `mtflms selftest`.
+        _, fetches, initializer = model.build(model.Size(*SELFTESTS[workload]))
+        return Training(fetches, [initializer], 1)
+    mtflms.compat.install()
+    tf.disable_v2_behavior()  # As in Mesh TF's own programs.
+    own = NAMED[workload].but(recompute_grads=how == "recompute_grads")
+    _, (train_op, loss, *setup) = trial.Trial(own, None).build()
+    if how in ("stock", "recompute_grads"):
+        trial.make_reference(train_op)
+    return Training([train_op, loss], setup, own.cards)
+
+
+class ReadStep:
+    """A step as the planner sees it, with the kernel of each large op. No card is opened."""
+
+    def __init__(self, training: Training, card_description: str) -> None:
+        names = (f"/job:localhost/replica:0/task:0/device:GPU:{n}" for n in range(training.cards))
+        cards = [Card(name, 1 << 40, card_description) for name in names]
+        self._reading, context = gather.read(Step.of(training.fetches), cards, mtflms.SwapConfig(), {})
+
+        def shape_of(tensor: tf.Tensor) -> op_timer.Shape | None:
+            return tuple(tensor.shape) if tensor.shape.is_fully_defined() else context.shapes.get(tensor.ref())
+
+        large = list(_large_ops(self._reading))
+        self._kernels = op_timer.describe(large, shape_of)
+        self.kernels: list[Kernel | None] = [self._kernels.get(op) for op in large]  # None where it cannot be timed.
+
+    def program(self, work_of: Callable[[Work, Kernel | None], Work]) -> Program:
+        """The planner's Program, with each op's work replaced."""
+
+        def replaced(reading: Reading) -> Program:
+            ops = []
+            for op, site in zip(reading.program.ops, reading.sites, strict=True):
+                loop = op.loop and op.loop._replace(body=replaced(site.body))
+                ops.append(op._replace(work=work_of(op.work, self._kernels.get(site.op)), loop=loop))
+            return dataclasses.replace(reading.program, ops=tuple(ops))
+
+        return replaced(self._reading)
+
+
+def _large_ops(reading: Reading) -> Iterator[tf.Operation]:
+    for op, site in zip(reading.program.ops, reading.sites, strict=True):
+        if site.body:
+            yield from _large_ops(site.body)
+        elif _is_large(op):
+            yield site.op
+
+
+def _is_large(op: Op) -> bool:
+    return op.card != HOST and op.work.touched_bytes >= _LARGE_BYTES

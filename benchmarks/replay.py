@@ -1,0 +1,125 @@
+"""Plans a step with the op and copy times that `make bench-card` recorded on a card. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import card_steps
+from benchmarks.card_results import COSTS_FORMAT
+from benchmarks.op_timer import Kernel
+from benchmarks.workloads import NAMED, SELFTESTS
+from mtflms.core import fit
+from mtflms.core.costs import Costs, Link, Roofline
+from mtflms.core.planner import NoRoomError
+from mtflms.core.program import Work
+from mtflms.core.search import Room
+from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError
+from mtflms.files import read_text
+from mtflms.units import MIB
+
+RECORDINGS = Path(__file__).with_name("recordings")
+_LEAST_RECORDED = 0.9  # Of a step's large ops. Another TensorFlow builds a few of them differently.
+_PARTS = {"format", "card", "launch_seconds", "memory_bytes_per_second", "to_host_seconds", "to_card_seconds", "steps"}
+
+
+class Prediction(NamedTuple):
+    stock_seconds: float
+    seconds: float
+    peak_bytes: int
+    to_host_bytes: int
+    recomputed_bytes: int
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        recording = json.loads(read_text(path))
+    except ValueError:
+        recording = None
+    if not isinstance(recording, dict) or not recording.keys() >= _PARTS or recording["format"] != COSTS_FORMAT:
+        raise ConfigError(f"{path} is not a recording of format {COSTS_FORMAT}.", "Give a costs.json of bench-card.")
+    return recording
+
+
+class Replay:
+    """One recorded step. An op with no recorded time takes a launch and its memory traffic."""
+
+    def __init__(self, recording: dict[str, Any], workload: str) -> None:
+        if workload not in (known := [name for name in recording["steps"] if name in SELFTESTS | NAMED]):
+            raise ConfigError(f"The recording has no step {workload!r}.", f"Choose from {', '.join(known)}.")
+        times, launch_seconds = recording["steps"][workload]["ops"], recording["launch_seconds"]
+        step = card_steps.ReadStep(card_steps.build(workload, "mtflms"), recording["card"]["description"])
+        self.recorded_share = sum(str(kernel) in times for kernel in step.kernels) / max(1, len(step.kernels))
+        if self.recorded_share < _LEAST_RECORDED:
+            raise ConfigError(
+                f"The recording has times for {self.recorded_share:.0%} of the large ops of {workload}.",
+                "The workload has changed since. Record it again with make bench-card.",
+            )
+
+        def timed(work: Work, kernel: Kernel | None) -> Work:
+            """The amount becomes the kernel's seconds, and the roofline takes one second for each unit."""
+            if str(kernel) not in times:
+                return Work(work.kind, 0.0, work.touched_bytes)
+            return Work(work.kind, max(0.0, times[str(kernel)]["seconds"] - launch_seconds))
+
+        self._program = step.program(timed)
+        kinds = {op.work.kind for _, op, _ in self._program.all_ops()} | {"transpose"}
+        units = dict.fromkeys(kinds, 1.0) | {"stream": 1 / recording["memory_bytes_per_second"]}
+        speeds = (_speed(recording[f"{way}_seconds"]) for way in ("to_host", "to_card"))
+        self._costs = Costs(Roofline(launch_seconds, units), Link(*speeds, "measured"))
+
+    def plan(self, card_bytes: int, recompute: bool = True) -> Prediction:
+        rooms = {card: Room(card_bytes, self._costs, recompute) for card in self._program.used_cards}
+        try:
+            plan = fit.fit(self._program, rooms, offload_state=True).plan
+        except NoRoomError as error:
+            fix = f"Give {error.needed_bytes // MIB} MiB or more."
+            raise DoesNotFitError(f"No plan fits {card_bytes // MIB} MiB.", fix) from None
+        own, traffic = plan.cards[0], plan.traffic(0)
+        sizes = own.peak_bytes, traffic.to_host_bytes, traffic.recomputed_bytes
+        return Prediction(own.stock.seconds, own.simulation.seconds, *sizes)
+
+
+def _speed(copy_seconds: dict[str, float]) -> float:
+    """The simulator takes one speed for all sizes. The large copies, which carry a plan's bytes, set it."""
+    return sum(map(int, copy_seconds)) / sum(copy_seconds.values())
+
+
+def _print_step(recording: dict[str, Any], workload: str, cards_mib: list[int]) -> None:
+    replay, rows = Replay(recording, workload), recording["steps"][workload]["measured"]
+    word = "emulated" if recording["card"]["emulated"] else "measured"
+    print(f"{workload}: {replay.recorded_share:.0%} of its large ops have {word} times")
+    for row in rows:
+        slowdown = f", slowdown {row['slowdown']['median']:.2f}" if row["slowdown"] else ""
+        print(f"  {row['how']} on {row['card_mib']:,} MiB, {word}: {1e3 * row['step_seconds']:,.1f} ms{slowdown}")
+    for card_mib in cards_mib or [row["card_mib"] for row in rows if row["how"] == "mtflms"]:
+        own = replay.plan(card_mib * MIB)
+        print(
+            f"  replanned for {card_mib:,} MiB, predicted: {1e3 * own.seconds:,.1f} ms against stock's "
+            f"{1e3 * own.stock_seconds:,.1f}, slowdown {own.seconds / own.stock_seconds:.2f}; "
+            f"{own.to_host_bytes / MIB:,.0f} MiB to the host, {own.recomputed_bytes / MIB:,.0f} recomputed"
+        )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.replay", description=__doc__)
+    parser.add_argument("recording", type=Path, help="a costs.json, or a file in benchmarks/recordings")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="by default, all that it has")
+    parser.add_argument("--card", type=int, action="append", metavar="MIB", help="by default, those that were run")
+    flags = parser.parse_intermixed_args()
+    try:
+        recording = load(flags.recording)
+        print(f"{recording['card']['description']}, TensorFlow {recording['card']['versions']['tensorflow']}")
+        for workload in flags.workloads or recording["steps"]:
+            _print_step(recording, workload, flags.card)
+    except MtflmsError as error:
+        print(error, file=sys.stderr)
+        return error.exit_status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
