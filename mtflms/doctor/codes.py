@@ -78,7 +78,7 @@ FOLLOWS_FROM = {
     "ranks_stalled": ("shm_too_small", "collective_failed", "device_oom", "host_oom", "host_killed"),
     "nan_loss": ("unsupported_gpu",),
     "killed": ("ranks_stalled", "crashed"),
-    "crashed": (*NO_GPU, "gpu_busy", "device_oom", "pinned_host_oom", "nan_loss"),
+    "crashed": ("unsupported_gpu", "gpu_busy", "device_oom", "pinned_host_oom", "nan_loss"),
 }
 
 # These say how a run ended, and not why. Whoever saw it end, or has its exception, knows that better than its log does.

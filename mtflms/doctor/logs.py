@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from mtflms.doctor import last_lines
-from mtflms.doctor.codes import ENDINGS, EXAMINE, FIXES, FOLLOWS_FROM
+from mtflms.doctor.codes import EXAMINE, FIXES, FOLLOWS_FROM
 from mtflms.doctor.diagnosis import Diagnosis
 from mtflms.doctor.logtext import BLOCK_BYTES, CutShortError, Tail, printable, windows
 from mtflms.doctor.rules import GPU_SEEN, NEW_RUN, PROCESS_START, RULES
@@ -103,13 +103,14 @@ def _judge(sightings: Facts, notes: list[Finding]) -> Diagnosis:
     faults = [match for match in faults if not _gives_way(match, faults)]
     fault_codes = {match.code for match in faults}
     quoted = {number for match in faults for number in match.seen.quotes}
+    is_explained = any(not match.rule.last_resort for match in faults)
     doubted = any(match.code in _DOUBTS and not match.overruled_by for match in matches)
     findings = []
     for code in dict.fromkeys(match.code for match in matches):
         same = [match for match in matches if match.code == code]
         standing = [match for match in same if not match.overruled_by]
         adds_a_line = any(match.seen.quotes.keys() - quoted for match in standing)
-        if code in _DOUBTS and code not in fault_codes and (fault_codes.difference(ENDINGS) or not adds_a_line):
+        if code in _DOUBTS and code not in fault_codes and (is_explained or not adds_a_line):
             continue
         finding = _finding(code, standing or same)
         if finding.is_root_cause and code not in fault_codes:

@@ -70,6 +70,9 @@ def test_no_code_follows_from_itself():
         (GPU + logs.PINNED + logs.oom() + "Killed", "pinned_host_oom", {"device_oom", "host_killed"}),
         (logs.IDLE_LMS + GPU + logs.oom(), "nothing_swapped", {"device_oom"}),
         (logs.NO_RUNTIME + logs.TRACEBACK + logs.STALE, "gin_stale_config", {"missing_cuda_libraries"}),
+        (logs.NO_RUNTIME + "Aborted", "crashed", {"missing_cuda_libraries"}),
+        (GPU + STEP + "The writer failed\nAborted", "crashed", {"unexplained_error"}),
+        (GPU + STEP + "mtflms: the run died.\nRoot cause\n  [crashed] It crashed.", "crashed", set()),
         (logs.NO_RUNTIME + "Killed", "missing_cuda_libraries", {"host_killed"}),
     ],
 )
