@@ -1,3 +1,7 @@
+import re
+
+import pytest
+
 from tests.processes import run_mtflms, run_python
 
 
@@ -10,7 +14,14 @@ def test_a_sound_card_passes_and_its_times_are_called_emulated():
     assert block.startswith("```text\nmtflms selftest: passed\n")
     found = verdicts(block)
     assert [found[name] for name in ("room", "link", "peak", "results")] == ["ok"] * 4
-    assert {found["overlap"], found["slowdown"]} <= {"ok", "note"}
+    hidden = int(re.search(r"(\d+)% of a copy's time", block)[1])
+    assert hidden <= 100
+    assert found["overlap"] == ("ok" if hidden > 50 else "note") or hidden == 50
+    figures = re.search(r"([\d.]+): (\d+) ms a step against (\d+) ms.*; ([\d.]+) and", block).groups()
+    slowdown, ours, stock, predicted = map(float, figures)
+    assert (ours - 0.5) / (stock + 0.5) - 0.005 <= slowdown <= (ours + 0.5) / (stock - 0.5) + 0.005
+    is_near = slowdown <= 1.3 * predicted
+    assert found["slowdown"] == ("ok" if is_near else "note") or slowdown == pytest.approx(1.3 * predicted, abs=0.012)
     assert block.count("(emulated)") == 3
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import mtflms
 from tests import processes
+from tests.isolation import forget_other_runs
 
 
 class Child:
@@ -62,6 +63,7 @@ def _run_all(module_name, keys):
     for number, (name, variant) in enumerate(keys):
         (home / f"{number}-{name}").mkdir()
         os.chdir(home / f"{number}-{name}")
+        forget_other_runs()
         try:
             result = {"value": functions[name](*([] if variant is None else [variant]))}
         except (Exception, pytest.fail.Exception):

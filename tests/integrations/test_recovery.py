@@ -87,13 +87,14 @@ def test_the_margin_that_worked_is_remembered(recovered):
 
 @child.case
 def squeezed():
-    estimator = mtflms.wrap_estimator(_estimator("run"))
+    """What is taken lies outside the budget, so the plan's own room is whole."""
+    estimator = mtflms.wrap_estimator(_estimator("run"), mtflms.SwapConfig(budget="60%"))
     return {"report": _train(estimator, 0.15), "step": int(estimator.get_variable_value("global_step"))}
 
 
 def test_a_card_that_loses_a_little_room_trains_on_with_a_finding(squeezed):
     assert squeezed["step"] == LAST_STEP
-    assert {"room_lost", "oom_recovered"} & set(runs.alarms(squeezed["report"]))
+    assert runs.alarms(squeezed["report"]) == ["room_lost"]
 
 
 @child.case

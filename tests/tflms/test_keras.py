@@ -61,7 +61,7 @@ def fit_residual(mode, callbacks, saves=False):
         elif saves:
             session = tf.compat.v1.keras.backend.get_session()
             tf.compat.v1.saved_model.simple_save(session, "saved", {"x": model.input}, {"y": model.output})
-        return history["loss"], history["val_loss"], model.get_weights()[0]
+        return history["loss"], history["val_loss"], *model.get_weights()
 
 
 @child.cases(["eager", "switches", "functions"])
@@ -79,7 +79,6 @@ def assert_fits_and_agrees(pair, mib):
     ours, stock = pair["ours"], pair["stock"]
     assert ours["results"] == pytest.approx(stock["results"], rel=1e-3, abs=1e-5)
     assert ours["card"]["peak_bytes"] <= mib * MIB < stock["card"]["peak_bytes"]
-    assert ours["card"]["memory_wait_ns"] == 0
     report = ours["report"]
     assert (report["action"], report["placement"]["verdict"]) == ("rewritten", "ok")
     assert report["placement"]["basis"] == "step"
@@ -98,6 +97,21 @@ def test_validation_is_checked_too_and_a_model_without_the_callback_is_not(resid
 
 def test_a_saved_model_holds_nothing_of_mtflms(residual):
     assert residual["saved"] == 0
+
+
+small_card = Child("40MiB")
+
+
+@small_card.case
+def crowded():
+    """Only a card that the plan fills can make an allocation wait."""
+    return models.measured(fit_dense, [lms(40)], (2 * ROWS, 2 * ROWS))
+
+
+def test_on_a_card_that_stock_would_overflow_nothing_waits_for_memory(crowded):
+    assert crowded["report"]["devices"][0]["unswapped_peak_bytes"] > crowded["card"]["limit_bytes"]
+    assert crowded["card"]["peak_bytes"] > crowded["card"]["limit_bytes"] / 2
+    assert crowded["card"]["memory_wait_ns"] == 0
 
 
 def fit_dense(callbacks, sizes=(ROWS, ROWS), mode="eager", **compiling):
