@@ -9,12 +9,9 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from mtflms.errors import ConfigError
-from mtflms.graph import walk
+from mtflms.graph import input_pipelines, walk
 from mtflms.graph.op_facts import Shape
 
-_BATCHERS = ("BatchDataset", "PaddedBatchDataset", "ParallelBatchDataset")
-_SAME_ELEMENTS = ("Prefetch", "Repeat", "Shuffle", "Take", "Skip", "Cache", "Options", "Finalize", "Optimize", "Model")
-_SAME_BATCH = (*_SAME_ELEMENTS, "Map", "ParallelMap", "Filter", "Shard", "MaxIntraOp", "PrivateThreadPool", "Identity")
 _PASSES = 3
 
 
@@ -31,11 +28,10 @@ def input_shapes(ops: Sequence[Any], given: Mapping[str, Sequence[int]], names: 
     """Each input's largest shape, by `tensor.ref()`, where the user or the pipeline says it. `names` are features."""
     inputs = [tensor for op in ops if is_input(op) for tensor in op.outputs]
     known = {}
-    for tensor in inputs:
-        if not static_shape(tensor) and tensor.shape.rank and None not in tensor.shape.as_list()[1:]:
-            batch = _batch_size(tensor.op)
-            if batch:
-                known[tensor.ref()] = (batch, *tensor.shape.as_list()[1:])
+    for op in dict.fromkeys(tensor.op for tensor in inputs if static_shape(tensor) is None):
+        for tensor, largest in zip(op.outputs, input_pipelines.largest_batch(op), strict=True):
+            if static_shape(tensor) is None and largest.is_fully_defined():
+                known[tensor.ref()] = tuple(largest.as_list())
     by_name = {tensor.name: tensor for tensor in inputs} | {t.op.name: t for t in inputs if len(t.op.outputs) == 1}
     by_name |= names
     for name, shape in given.items():
@@ -60,35 +56,6 @@ def batches_of(size: int, ops: Sequence[Any]) -> dict[Any, Shape]:
         for tensor in inputs
         if static_shape(tensor) is None and tensor.shape[1:].is_fully_defined()
     }
-
-
-def _batch_size(source: Any) -> int | None:
-    """Follows an input back to the op that makes its batches."""
-    if source.type.startswith(("QueueDequeueUpTo", "QueueDequeueMany")):
-        return _integer(source.inputs[1])
-    if not source.type.startswith("IteratorGetNext"):
-        return None
-    iterator = source.inputs[0]
-    datasets = [op.inputs[0] for op in iterator.consumers() if op.type == "MakeIterator"]
-    if iterator.op.type == "OneShotIterator":
-        from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
-
-        datasets = get_func_graph(iterator.op, None, iterator.op.get_attr("dataset_factory").name).outputs
-    sizes = [_dataset_batch_size(dataset.op) for dataset in datasets]
-    return None if not sizes or None in sizes else max(filter(None, sizes))
-
-
-def _dataset_batch_size(op: Any) -> int | None:
-    while op.type.startswith(_SAME_BATCH) and "AndBatch" not in op.type:
-        op = op.inputs[0].op
-    if op.type.startswith(_BATCHERS):
-        return _integer(op.inputs[1])
-    return _integer(op.inputs[-3]) if op.type.endswith("MapAndBatchDataset") else None
-
-
-def _integer(tensor: Any) -> int | None:
-    value = tf.get_static_value(tensor)
-    return None if value is None else int(value)
 
 
 def infer_shapes(graph: Any, ops: Sequence[Any], known: Mapping[Any, Shape]) -> dict[Any, Shape]:
