@@ -42,6 +42,10 @@ def functions_of(node: Any, library: Mapping[str, Any]) -> Iterator[Any]:
             yield from (library[own.name] for own in (value.func, *value.list.func) if own.name in library)
 
 
+def is_compiled(function: Any) -> bool:
+    return COMPILED in function.attr and function.attr[COMPILED].b
+
+
 def in_order(nodes: Iterable[Any], wanted: Iterable[str] | None = None) -> list[Any]:
     """What `wanted` needs, or all nodes. Each comes after its inputs, a loop's next iteration aside."""
     by_name = {node.name: node for node in nodes}
@@ -182,7 +186,7 @@ class Flattener:
         function = self._library.get(node.attr["f"].func.name if node.op in CALLS else node.op)
         if function is None or "api_implements" in function.attr:  # Grappler swaps such a one, an LSTM, for cuDNN's.
             return None
-        if COMPILED in function.attr and function.attr[COMPILED].b:
+        if is_compiled(function):
             self.compiled.append(function)
             return function
         return None if "_noinline" in function.attr and function.attr["_noinline"].b else function

@@ -14,7 +14,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
 
-from mtflms.graph import flatten, session_options, strategies, surgery, twin, walk
+from mtflms.graph import flatten, seeded, session_options, strategies, surgery, twin, walk
 from mtflms.graph.twin import Recipe, Runner, Twin
 
 _HOST = "/device:CPU:0"
@@ -74,6 +74,10 @@ class FunctionStep:
     def strategy(self) -> Any:
         return strategies.maker_of(self._graph.variables)
 
+    def may_vary(self) -> bool:
+        given = [*self._graph.inputs, *(tensor for op in self._pulls for tensor in op.outputs)]
+        return any(tensor.dtype == tf.bool or not tensor.shape.is_fully_defined() for tensor in given)
+
     def recipe(self) -> Recipe:
         batches = {
             tensor.name: twin.placeholder(f"{op.name}/batch_{tensor.value_index}", tensor, _HOST)
@@ -102,13 +106,17 @@ class FunctionStep:
     def new_graph(self) -> Any:
         return func_graph.FuncGraph(f"{self._graph.name}_{surgery.SCOPE}")
 
+    def start(self, counters: Sequence[seeded.Counter]) -> None:
+        seeded.initializers(counters)
+
     def stock_runner(self) -> Runner:
         if not self._pulls:
             return functools.partial(_run, self._stock, None)
-        without_pulls = twin.build(self.recipe(), self.new_graph(), None)
-        return functools.partial(_run, self._define(without_pulls, self._attrs), None)
+        return self.runner_of(twin.build(self.recipe(), self.new_graph(), None), is_planned=False)
 
-    def runner_of(self, twin: Twin) -> Runner:
+    def runner_of(self, twin: Twin, is_planned: bool) -> Runner:
+        if not is_planned:
+            return functools.partial(_run, self._define(twin, self._attrs), None)
         config = session_options.protect(self.session()[1])
         return functools.partial(_run, self._define(twin, {}), context.FunctionCallOptions(config_proto=config))
 
@@ -122,6 +130,9 @@ class FunctionStep:
         for tensor in graph.inputs:
             if tensor.op.type == "VarHandleOp":
                 surgery.clear_attr(tensor.op, "shape")  # It would be taken for the shape of the handle.
+        for name, called in graph._functions.items():  # Only the program's own are known to the runtime.
+            if not context.context().has_function(name):
+                context.add_function_def(called.cached_definition)
         return atomic_function.from_func_graph(f"__{graph.name}_{ops.uid()}", graph, attrs)
 
 

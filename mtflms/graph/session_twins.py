@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from mtflms.errors import ConfigError
-from mtflms.graph import collective_names, session_options, sessions, shapes, strategies, surgery, twin, walk
+from mtflms.graph import collective_names, seeded, session_options, sessions, shapes, strategies, surgery, twin, walk
 from mtflms.graph.kernels import signature
 from mtflms.graph.twin import Recipe, Runner, Twin
 
@@ -62,6 +63,9 @@ class SessionStep:
     def strategy(self) -> Any:
         return strategies.maker_of(self._graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES))
 
+    def may_vary(self) -> bool:
+        return True  # Any run may fetch other things.
+
     def recipe(self) -> Recipe:
         inputs = [twin.placeholder(_name_for(tensor), tensor, tensor.device) for tensor in self._feeds]
         aliases = {
@@ -82,11 +86,17 @@ class SessionStep:
     def new_graph(self) -> Any:
         return tf.Graph()
 
+    def start(self, counters: Sequence[seeded.Counter]) -> None:
+        with self._adding_ops(), self._graph.name_scope(f"{_SCOPE}_counters"):
+            initializers = seeded.initializers(counters)
+        sessions.run_as_it_is(self._session, initializers, [], [], [], None, None)
+
     def stock_runner(self) -> Runner:
         return functools.partial(sessions.run_as_it_is, self._session, self._targets, self._results, self._feeds)
 
-    def runner_of(self, twin: Twin) -> Runner:
-        _require_options(self._session._config)
+    def runner_of(self, twin: Twin, is_planned: bool) -> Runner:
+        if is_planned:
+            _require_options(self._session._config)
         graph, shared = self._graph, _shared_state(twin.step.graph, self._graph)
         scope = self._graft(twin, shared)
         fetched = {tensor.op for tensor in twin.results}
@@ -111,12 +121,24 @@ class SessionStep:
         graph_def.ClearField("library")
         graph_def.library.function.extend(edited)
         collective_names.free_of_scope(graph_def.node)
-        _leave_twins_out_of_exports()
-        with surgery.editing(graph), graph.as_default(), graph.name_scope(None), graph.device(None):
+        with self._adding_ops():
             scope = graph.unique_name(_SCOPE, mark_as_used=False)
-            with graph.control_dependencies(None):
-                tf.import_graph_def(graph_def, shared, name=scope)
+            tf.import_graph_def(graph_def, shared, name=scope)
         return f"{scope}/"
+
+    @contextlib.contextmanager
+    def _adding_ops(self) -> Iterator[None]:
+        """Opens the session's graph, with none of the program's scopes in force."""
+        graph = self._graph
+        _leave_twins_out_of_exports()
+        with (
+            surgery.editing(graph),
+            graph.as_default(),
+            graph.name_scope(None),
+            graph.device(None),
+            graph.control_dependencies(None),
+        ):
+            yield
 
 
 def _name_for(fed: Any) -> str:

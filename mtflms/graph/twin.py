@@ -10,22 +10,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import tensorflow.compat.v1 as tf
 
 from mtflms.errors import ConfigError
 from mtflms.graph import flatten, surgery, walk
 from mtflms.graph.flatten import Flattener, functions_of, node_name
-from mtflms.graph.op_facts import BRANCHES, CALLS, CASES, VARIABLES, WHILES, Shape
+from mtflms.graph.op_facts import RUNS_A_FUNCTION, VARIABLES, Shape
 from mtflms.graph.step import Step
+
+if TYPE_CHECKING:
+    from mtflms.graph.seeded import Counter
 
 # Takes the values of the inputs, the RunOptions and the RunMetadata to fill in.
 Runner = Callable[[Sequence[Any], Any, Any], list[Any]]
 
 _HEAVY = ("MatMul", "BatchMatMul", "Einsum", "Conv2D", "Conv3D", "DepthwiseConv", "CudnnRNN")
-_READABLE = CALLS | BRANCHES | WHILES
-_SEALED = CASES | {"ReduceDataset"}
+_SEALED = frozenset({"ReduceDataset"})
 _WRITERS = ("Assign", "Apply", "SparseApply", "Scatter", "ResourceApply", "ResourceSparseApply", "ResourceScatter")
 
 
@@ -73,20 +75,28 @@ class Source(Protocol):
     def strategy(self) -> Any:
         """The distribution strategy that made its variables, if one did."""
 
+    def may_vary(self) -> bool:
+        """Whether a later run of the same ops may need another plan."""
+
     def recipe(self) -> Recipe: ...
 
     def new_graph(self) -> Any: ...
 
-    def stock_runner(self) -> Runner: ...
+    def start(self, counters: Sequence[Counter]) -> None:
+        """Gives them their first values."""
 
-    def runner_of(self, twin: Twin) -> Runner: ...
+    def stock_runner(self) -> Runner:
+        """Runs the program's own step."""
+
+    def runner_of(self, twin: Twin, is_planned: bool) -> Runner:
+        """A twin that has no plan runs with all of the program's options."""
 
 
 def holds(node: Any, library: Mapping[str, Any], types: tuple[str, ...] = _HEAVY) -> bool:
     """Whether running the node runs an op of one of these types. An input pipeline's functions do not count."""
     if node.op.startswith(types):
         return True
-    if node.op not in (*_READABLE, *_SEALED) and node.op not in library:
+    if node.op not in (*RUNS_A_FUNCTION, *_SEALED) and node.op not in library:
         return False
     return any(holds(inner, library, types) for own in functions_of(node, library) for inner in own.node_def)
 
@@ -153,10 +163,10 @@ def _require_readable(nodes: Sequence[Any], library: Mapping[str, Any]) -> None:
         if node.op in _SEALED and holds(node, library):
             raise ConfigError(
                 f"The model runs inside {node.name} ({node.op}), which no plan can see into.",
-                "Make one step a tf.function, and write the loop over the dataset, or the switch, in Python.",
+                "Make one step a tf.function, and write the loop over the dataset in Python.",
                 code="step_hidden",
             )
-        if node.op in _READABLE and holds(node, library) and _takes_open_batches(node, library):
+        if node.op in RUNS_A_FUNCTION and holds(node, library) and _takes_open_batches(node, library):
             raise ConfigError(
                 f"The step takes batches of an open shape inside {node.name}, where their size cannot be seen.",
                 "Take one batch for each call (in Keras, steps_per_execution=1), or batch with drop_remainder=True.",

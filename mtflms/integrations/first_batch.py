@@ -20,7 +20,7 @@ from tensorflow.python.eager.backprop import GradientTape
 from mtflms.config import PlacementConfig, SwapConfig
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding
-from mtflms.graph import function_twins, session_options, sessions, shapes, strategies, twin
+from mtflms.graph import function_twins, seeded, session_options, sessions, shapes, strategies, twin
 from mtflms.graph.function_twins import FunctionStep
 from mtflms.graph.limits import Limits, limits_of
 from mtflms.graph.op_facts import Shape
@@ -35,8 +35,7 @@ from mtflms.integrations.swapping import Outcome
 REPORT_DIR = "mtflms-report"
 BEFORE_EACH_JOB: list[Callable[[str], None]] = []  # A launcher's functions, which are given the report's folder.
 
-_STEPS, _SEEDED = "_mtflms_steps", "_mtflms_seeded"
-_RANDOM = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle")
+_STEPS, _SEQUENCES = "_mtflms_steps", "_mtflms_sequences"
 _EAGER = Finding(
     "eager_not_planned",
     "warning",
@@ -128,8 +127,8 @@ def _in_session(session: Any, targets: Sequence[Any], results: Sequence[Any], fe
     if key not in steps:
         # A proxy, or else the session would outlive its last user, and keep its variables on the card.
         source = SessionStep(weakref.proxy(session), targets, results, feeds)
-        seeded = vars(session).setdefault(_SEEDED, set())
-        steps[key] = _Plans(source, settings, seeded).run if source.runs_a_model() else None
+        sequences = vars(session).setdefault(_SEQUENCES, seeded.Sequences())
+        steps[key] = _Plans(source, settings, sequences).run if source.runs_a_model() else None
     return steps[key]
 
 
@@ -143,7 +142,8 @@ def _in_function(function: Any, arguments: list[Any]) -> list[Any] | None:
         if settings := _wanted.settings(_wanted.limits_for(function)):
             if (settings, key[1]) not in steps:
                 source = FunctionStep(function, arguments)
-                steps[settings, key[1]] = _Plans(source, settings, set()).run if source.runs_a_model() else None
+                sequences = vars(function).setdefault(_SEQUENCES, seeded.Sequences())
+                steps[settings, key[1]] = _Plans(source, settings, sequences).run if source.runs_a_model() else None
             steps[key] = steps[settings, key[1]]
     return steps[key](arguments, None, None) if steps[key] else None
 
@@ -166,11 +166,11 @@ class _Plan:
 
 
 class _Plans:
-    def __init__(self, source: Source, settings: Settings, seeded: set[str]) -> None:
-        """`seeded` gains the seeded random ops that have been copied, by any step that shares them."""
-        self._source, self._settings, self._seeded = source, settings, seeded
+    def __init__(self, source: Source, settings: Settings, sequences: seeded.Sequences) -> None:
+        self._source, self._settings, self._sequences = source, settings, sequences
         self._plans: list[_Plan] = []
         self._stock_runner = functools.cache(source.stock_runner)
+        self._runner_with_no_plan = functools.cache(self._with_no_plan)
 
     def run(self, given: Sequence[Any], options: Any, metadata: Any) -> list[Any]:
         values = self._source.values(given)
@@ -195,7 +195,8 @@ class _Plans:
         def find_step() -> Step:
             assert job.swap is not None
             strategies.refuse(source.strategy())
-            recipe = source.recipe()
+            drawing = self._sequences.shared_by(source.recipe(), keeps_xla=False)
+            recipe = drawing.recipe
             own = twin.build(recipe, source.new_graph(), {recipe.inputs[at]: truth for at, truth in truths.items()})
             job.model = ModelFacts(own.mode, variables_exist=True)
             inputs = {tensor.name: tensor for op in own.step.ops if shapes.is_input(op) for tensor in op.outputs}
@@ -205,17 +206,19 @@ class _Plans:
             batch_size = job.limits.batch_size if own.mode == "train" else None
             largest = _largest_shapes(inputs, seen, job.swap.shapes, batch_size)
             job.swap = dataclasses.replace(job.swap, shapes={n: s for n, s in largest.items() if 0 not in s})
-            made.update(twin=own, shapes={at: largest[name] for at, name in names.items()})
+            made.update(drawing=drawing, twin=own, shapes={at: largest[name] for at, name in names.items()})
             return own.step
 
         def adopt(outcome: Outcome) -> list[Finding]:
-            # Ranks match their collectives by name, so one whose step fits must run a twin like the others.
-            is_shared = outcome.action == "left_alone" and made["twin"].has_collectives
-            if outcome.action not in ("rewritten", "ordered") and not is_shared:
+            if outcome.action in ("disabled", "not_planned"):
                 made["runner"] = self._stock_runner()
                 return []
-            made["runner"] = source.runner_of(made["twin"])
-            return [_NO_XLA] * made["twin"].loses_xla + _seeds_replayed(made["twin"].step, self._seeded)
+            # Ranks match their collectives by name, so one whose step fits must run a twin like the others.
+            if outcome.action == "left_alone" and not made["twin"].has_collectives:
+                made["runner"], findings = self._runner_with_no_plan()
+                return findings
+            made["runner"] = source.runner_of(made["twin"], is_planned=True)
+            return [_NO_XLA] * made["twin"].loses_xla + self._start(made["drawing"])
 
         job.find_step, job.adopt = find_step, adopt
         try:
@@ -227,17 +230,26 @@ class _Plans:
             return _Plan(truths, {}, Job(), [], self._stock_runner())
         return _Plan(truths, made["shapes"], job, made["twin"].step.targets, made["runner"])
 
+    def _with_no_plan(self) -> tuple[Runner, list[Finding]]:
+        """A later batch may need a plan, which must go on with the same random sequences. See Note [Seeded draws]."""
+        source = self._source
+        drawing = self._sequences.shared_by(source.recipe(), keeps_xla=True)
+        if drawing.counters and not drawing.uncounted and source.may_vary():
+            copy = twin.build(drawing.recipe, source.new_graph(), None)
+            return source.runner_of(copy, is_planned=False), self._start(drawing)
+        self._sequences.leave_to_stock([*drawing.counters, *drawing.uncounted])
+        return self._stock_runner(), []
 
-def _seeds_replayed(step: Step, copied: set[str]) -> list[Finding]:
-    """Each copy of a seeded random op starts its sequence from the beginning."""
-    seeded = {op.name for op in step.ops if op.type in _RANDOM and (op.get_attr("seed") or op.get_attr("seed2"))}
-    again = seeded & copied
-    copied.update(seeded)
-    if not again:
-        return []
-    message = f"A second plan has the seeded {min(again)}, which draws again the numbers that the first drew."
-    fix = "Fetch the same things in every step, and give the largest shapes in SwapConfig.shapes. Or set no seed."
-    return [Finding("seed_replayed", "warning", message, fix)]
+    def _start(self, drawing: seeded.Drawing) -> list[Finding]:
+        if counters := self._sequences.adopt(drawing):
+            self._source.start(counters)
+        if not drawing.reseeded:
+            return []
+        message = (
+            f"A second plan has the seeded {drawing.reseeded[0]}, which draws other numbers than stock's from now on."
+        )
+        fix = "Fetch the same things in every step, and give the largest shapes in SwapConfig.shapes."
+        return [Finding("seed_changed", "warning", message, fix)]
 
 
 def _largest_shapes(

@@ -1,0 +1,93 @@
+"""Seeded random ops go on with stock's sequence when a step is planned again, or is first left alone."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import mtflms
+from mtflms.integrations import journal
+from tests.graph import models, runs
+from tests.graph.child import Child
+
+child = Child("256MiB")
+SMALL, LARGE = 16, models.BATCH
+ROWS = {"small, then large": (SMALL, SMALL, LARGE, SMALL), "growing": (LARGE - 64, LARGE - 64, LARGE, LARGE)}
+
+
+def _draws(rows):
+    """The first two depend on the batch, so each step skips another distance."""
+    shape = [rows // 8, 3]
+    in_a_branch = tf.cond(rows > 0, lambda: tf.random.uniform([3], seed=5), lambda: tf.zeros([3]))
+    return [
+        tf.random.uniform(shape, seed=1)[0],
+        tf.random.normal(shape, seed=2)[0],
+        tf.random.truncated_normal([3], seed=3),
+        tf.cast(tf.random.uniform([3], 0, 1 << 20, tf.int64, seed=4), tf.float32),
+        in_a_branch,
+    ]
+
+
+def _shuffled(rows):
+    return [tf.random.shuffle(tf.range(50.0), seed=1), tf.random.uniform([50], seed=2)]
+
+
+def _in_a_session(sizes, draws=_draws):
+    """Every second step fetches a summary too."""
+    with tf.Graph().as_default():
+        points = tf.placeholder(tf.float32, [None, 8])
+        fetches = [draws(tf.shape(points)[0]), models.mlp(points)]
+        summary = tf.summary.scalar("loss", fetches[1][1])
+        with tf.Session(config=models.on_cards("0")) as session:
+            session.run(tf.global_variables_initializer())
+            feeds = [{points: models.POINTS[0][:size]} for size in sizes]
+            return [session.run(fetches + [summary] * (n % 2), own)[0] for n, own in enumerate(feeds)]
+
+
+def _in_a_function(sizes):
+    weights = [tf.Variable(np.eye(8, 64, dtype="f")), *(tf.Variable(np.eye(64, dtype="f")) for _ in range(16))]
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 8])], autograph=False)
+    def step(x):
+        for weight in weights:
+            x = tf.tanh(x @ weight)
+        for weight, gradient in zip(weights, tf.gradients(x, weights), strict=True):
+            weight.assign_sub(1e-6 * gradient)
+        return _draws(tf.shape(x)[0])
+
+    return [[own.numpy() for own in step(models.POINTS[0][:size])] for size in sizes]
+
+
+@child.case
+def drawn():
+    """All of stock's runs come before `enable`."""
+    trials = {
+        f"{train.__name__}: {name}": (train, sizes)
+        for train in (_in_a_session, _in_a_function)
+        for name, sizes in ROWS.items()
+    }
+    trials |= {f"shuffled {size}": (_in_a_session, [size] * 4, _shuffled) for size in (SMALL, LARGE)}
+    found = {name: {"stock": train(*args)} for name, (train, *args) in trials.items()}
+    mtflms.enable(mtflms.SwapConfig(budget=runs.BUDGET_BYTES, link_bandwidth="4GB/s"))
+    for name, (train, *args) in trials.items():
+        found[name] |= {"ours": train(*args), "report": runs.summary(journal.latest())}
+    return found
+
+
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize("way", ["_in_a_session", "_in_a_function"])
+def test_every_plan_draws_what_stock_would(drawn, way, rows):
+    found = drawn[f"{way}: {rows}"]
+    assert found["ours"] == found["stock"]
+    assert found["stock"][0] != found["stock"][1]
+
+
+def test_a_step_that_fits_shuffles_as_stock_does(drawn):
+    assert drawn[f"shuffled {SMALL}"]["ours"] == drawn[f"shuffled {SMALL}"]["stock"]
+
+
+def test_a_shuffle_in_a_second_plan_repeats_nothing_and_is_reported(drawn):
+    found = drawn[f"shuffled {LARGE}"]
+    shuffles, uniforms = zip(*found["ours"], strict=True)
+    assert len(set(map(tuple, shuffles))) == 4
+    assert list(uniforms) == [own for _, own in found["stock"]]
+    assert runs.alarms(found["report"]) == ["seed_changed"]
