@@ -35,7 +35,9 @@ def movable_state(program: Program) -> list[Piece]:
     weights: list[Piece] = []
     for index, tensor in enumerate(program.tensors):
         is_variable = tensor.role == "variable" and tensor.card != HOST and not tensor.stays_because
-        if is_variable and tensor.bytes >= _LEAST_BYTES and _is_understood(program, users, index, may_write=True):
+        if not is_variable or tensor.bytes < _LEAST_BYTES or _is_seen_changing(program, users, index):
+            continue
+        if _is_understood(program, users, index, may_write=True):
             is_weight = _reaches_heavy_op(program, users, index)
             (weights if is_weight else slots).append(Piece(index, tensor.card, tensor.bytes))
     sums = [
@@ -82,6 +84,27 @@ def _is_understood(program: Program, users: Mapping[int, list[int]], variable: i
         elif program.tensors[variable].dtype == "resource" and not (op.type in _READS[:2] and op.orderable):
             return False
     return True
+
+
+def _is_seen_changing(program: Program, users: Mapping[int, list[int]], variable: int) -> bool:
+    """Whether an op that waits for a ref variable's update reads it through a view that does not.
+
+    The view shows the new value, as a moving average of the weights expects. A copy of it would show the old one.
+    """
+    ops, behind = program.ops, program.effects_behind
+    writers = [behind[index] for index in users.get(variable, ()) if variable in ops[index].writes]
+    shown = [variable] if writers and program.tensors[variable].dtype != "resource" else []
+    for tensor in shown:
+        for index in users.get(tensor, ()):
+            op = ops[index]
+            waits = [
+                own for own in (behind[index], behind[program.tensors[tensor].op]) if own & writers[0] == writers[0]
+            ]
+            if len(waits) == 1 and variable not in op.writes and op.type != "Identity":
+                return True
+            if program.is_view[index]:
+                shown += [output for output in op.outputs if program.tensors[output].view_of == tensor]
+    return False
 
 
 def _reaches_heavy_op(program: Program, users: Mapping[int, list[int]], tensor: int) -> bool:

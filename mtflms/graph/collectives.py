@@ -89,12 +89,19 @@ def _dense_shape(tensor: Any, branch_of: Callable[[Any], Any]) -> Shape | None:
     return tuple(value.tolist())
 
 
-def fusion_buffers(ops: Iterable[Any], placer: Placer) -> dict[int, int]:
-    """The bytes that Horovod takes for good from TensorFlow's pool, on each card that it reduces on, as with NCCL."""
+def fusion_buffers(ops: Iterable[Any], placer: Placer) -> list[tuple[int, int]]:
+    """The card and the bytes of each buffer that Horovod takes for good from TensorFlow's pool.
+
+    It has one for each of its NCCL streams, on each card that it reduces on.
+    """
     cards = {placer.card.get(op, 0) for op in ops if placer.nodes[op].op.startswith(_FUSED)} - {HOST}
-    text = os.environ.get(FUSION_SETTING, "").strip()
-    size_bytes = int(text) if text.isdecimal() else _DEFAULT_FUSION_BYTES
-    return dict.fromkeys(sorted(cards), size_bytes) if size_bytes else {}
+    size_bytes, streams = _setting(FUSION_SETTING, _DEFAULT_FUSION_BYTES), _setting("HOROVOD_NUM_NCCL_STREAMS", 1) or 1
+    return [(card, size_bytes) for card in sorted(cards) for _ in range(streams) if size_bytes]
+
+
+def _setting(name: str, default: int) -> int:
+    text = os.environ.get(name, "").strip()
+    return int(text) if text.isdecimal() else default
 
 
 def broadcast_on_host(graph: Any, step_ops: Iterable[Any], placer: Placer) -> None:

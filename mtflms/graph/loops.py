@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,11 @@ from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
 from mtflms.core.estimates import worst_order_bytes
 from mtflms.core.program import HOST, NONE, Loop, Op, Program, Tensor, Work
 from mtflms.graph import collective_names, collectives, unread, walk
-from mtflms.graph.op_facts import BRANCHES, CALLS, MERGES, SWITCHES, VARIABLES, WHILES, Operand, Shape
+from mtflms.graph.op_facts import BRANCHES, CALLS, CASES, MERGES, SWITCHES, VARIABLES, WHILES, Operand, Shape
 from mtflms.graph.reader import Builder, Context, Reading, Site
 from mtflms.graph.shapes import infer_shapes, static_shape
 from mtflms.graph.step import Step
 
-_CALLED = dict.fromkeys(CALLS, ("f",)) | dict.fromkeys(BRANCHES, ("then_branch", "else_branch"))
 _GROWING = ("StackPush", "TensorArrayWrite", "TensorListPushBack", "TensorListSetItem")
 _SUMS = ("Add", "AddV2")
 _CARRIED = "the loop carries it from one iteration to the next"
@@ -38,7 +38,7 @@ def read_step(step: Step, context: Context) -> Reading:
     top.members, builder.controls = [member for member in top.members if member not in spare.ops], spare.controls
     _add_members(builder, top)
     running = (op for op in context.placer.nodes if op in used or op.graph is not step.graph)
-    buffers = [_add_fusion_buffer(builder, *own) for own in collectives.fusion_buffers(running, context.placer).items()]
+    buffers = [_add_fusion_buffer(builder, *own) for own in collectives.fusion_buffers(running, context.placer)]
     return builder.finish([*step.targets, *idle, *buffers], step.results, watched)
 
 
@@ -66,7 +66,7 @@ def _add_members(builder: Builder, frame: walk.Frame) -> None:
             _add_frame(builder, member)
         elif member.type in WHILES:
             _add_while(builder, member)
-        elif member.type in _CALLED:
+        elif member.type in CALLS | BRANCHES | CASES:
             _add_call(builder, member)
         else:
             builder.add(member)
@@ -115,6 +115,7 @@ def _add_frame(builder: Builder, frame: walk.Frame) -> None:
     loop = Loop(reading.program, _trips(body.unordered), tuple(carried), _frame_accumulators(frame, nexts))
     outputs = [(op.outputs[0], card, NONE) for op, card in zip(frame.exits, cards, strict=True)]
     _add_loop(builder, frame.name, frame.enters, inputs, outputs, loop, site)
+    builder.ops[-1] = _with_effects(builder, builder.ops[-1], [loop.body], inputs)
 
 
 def _frame_accumulators(frame: walk.Frame, nexts: list[Any]) -> tuple[tuple[int, int, int], ...]:
@@ -134,6 +135,10 @@ def _add_while(builder: Builder, op: Any) -> None:
         at for at, result in enumerate(function.outputs) if _behind_identities(result) is not function.inputs[at]
     ]
     reading = _read_function(builder, op, function, inputs, carried)
+    for at in carried:  # The body was sized for the first iteration.
+        first, second = builder.tensors[inputs[at]], reading.program.tensors[reading.program.results[at]]
+        if second.card != HOST and math.prod(second.shape) > math.prod(first.shape):
+            builder.context.unbounded.append(op)
     outputs = [
         (tensor, builder.tensors[source].card, NONE if position in carried else source)
         for position, (tensor, source) in enumerate(zip(op.outputs, inputs, strict=True))
@@ -150,20 +155,22 @@ def _add_while(builder: Builder, op: Any) -> None:
         tuple((at, at, output) for output, at in enumerate(carried) if at in sums),
     )
     _add_loop(builder, op.name, [op], inputs, outputs, loop, Site(op, body=reading))
+    builder.ops[-1] = _with_effects(builder, builder.ops[-1], [loop.body], inputs)
 
 
 def _add_call(builder: Builder, op: Any) -> None:
     """A function's ops run in any order, so it counts as one op that needs the most that they could."""
     inputs = [builder.read_input(op, position, tensor) for position, tensor in enumerate(op.inputs)]
-    first = int(op.type.endswith("If"))
+    first = int(op.type not in CALLS)  # The input that chooses the branch.
+    shapes = [tensor.shape for tensor in op.inputs[first:]]
     readings = [
-        _read_function(builder, op, _function(op, name, "", op.inputs[first:]), inputs[first:], ())
-        for name in _CALLED[op.type]
+        _read_function(builder, op, get_func_graph(op, shapes, name), inputs[first:], ()) for name in _called_by(op)
     ]
     card = builder.card_of(op, inputs)
     largest = max(readings, key=lambda reading: worst_order_bytes(reading.program, max(card, 0)))
-    for tensor, result in zip(op.outputs, largest.program.results, strict=True):
-        builder.context.shapes.setdefault(tensor.ref(), largest.program.tensors[result].shape)
+    for position, tensor in enumerate(op.outputs):
+        given = [reading.program.tensors[reading.program.results[position]].shape for reading in readings]
+        builder.context.shapes.setdefault(tensor.ref(), max(given, key=math.prod))
     cards = [largest.program.tensors[result].card for result in largest.program.results]
     for reading in readings:
         for position, result in enumerate(reading.program.results):
@@ -171,12 +178,31 @@ def _add_call(builder: Builder, op: Any) -> None:
                 builder.context.wrapped_bytes[op.outputs[position].ref()] = size_bytes
                 cards[position] = reading.program.tensors[result].card
     outputs = [(tensor, own, NONE) for tensor, own in zip(op.outputs, cards, strict=True)]
-    _add_loop(builder, op.name, [op], inputs, outputs, Loop(largest.program, 1, ()), Site(op), first)
-    if any(own.is_collective for reading in readings for own in reading.program.ops):
+    _add_loop(builder, op.name, [op], inputs, outputs, Loop(largest.program, 1, ()), Site(op))
+    call = _with_effects(builder, builder.ops[-1], [reading.program for reading in readings], inputs[first:])
+    if call.is_collective:
         # Horovod puts each allreduce in a `tf.cond`. A call that does little else is left to run beside the chain.
-        call = builder.ops[-1]
-        stays_in_chain = call.orderable and (call.has_effect or call.work.is_heavy)
-        builder.ops[-1] = call._replace(is_collective=True, orderable=stays_in_chain)
+        call = call._replace(orderable=call.orderable and (call.has_effect or call.work.is_heavy))
+    builder.ops[-1] = call
+
+
+def _called_by(op: Any) -> list[str]:
+    if op.type in CASES:
+        return [function.name for function in op.get_attr("branches")]
+    return [op.get_attr(attr).name for attr in (("f",) if op.type in CALLS else ("then_branch", "else_branch"))]
+
+
+def _with_effects(builder: Builder, op: Op, bodies: Sequence[Program], arguments: Sequence[int]) -> Op:
+    """Gives a loop or a call all that any of its bodies may do."""
+    writes: dict[int, None] = {}
+    for body in bodies:
+        inside = [own.outputs[0] for own in body.ops if own.type == "Argument"]
+        writes |= {
+            builder.owner(t): None for t, own in zip(arguments, inside, strict=True) if own in body.writer_counts
+        }
+    ops = [own for body in bodies for own in body.ops]
+    has_effect, is_collective = any(own.has_effect for own in ops), any(own.is_collective for own in ops)
+    return op._replace(writes=tuple(writes), has_effect=has_effect, is_collective=is_collective)
 
 
 def _wrapped_bytes(program: Program, result: int) -> int:
@@ -252,17 +278,11 @@ def _add_loop(
     outputs: Sequence[tuple[Any, int, int]],
     loop: Loop,
     site: Site,
-    first_argument: int = 0,
 ) -> None:
     """Adds a loop or a call as one op. Each output is (tensor, card, the input that it merely passes on or NONE)."""
     body = loop.body
     after = tuple({builder.op_index[before]: 0 for op in starts for before in op.control_inputs})
     depth = builder.depth_behind(inputs, after)
-    arguments = [op.outputs[0] for op in body.ops if op.type == "Argument"]
-    written = {variable for op in body.ops for variable in op.writes}
-    writes = tuple(
-        builder.owner(t) for t, own in zip(inputs[first_argument:], arguments, strict=True) if own in written
-    )
     card = min(body.used_cards, default=HOST)
     made = tuple(
         builder.add_tensor(tensor, builder.operand(tensor, own), own)
@@ -273,8 +293,7 @@ def _add_loop(
     op = Op(
         name, "Loop", card, tuple(inputs), tuple(t for t in made if builder.tensors[t].op == len(builder.ops)), after
     )
-    op = op._replace(orderable=not depth, pure=False, writes=writes, has_effect=any(own.has_effect for own in body.ops))
-    op = op._replace(is_collective=any(own.is_collective for own in body.ops))
+    op = op._replace(orderable=not depth, pure=False)
     if site.body is None or depth:
         flops = sum(own.work.amount * trips for _, own, trips in body.all_ops(loop.trips) if own.work.is_heavy)
         touched = sum(own.work.touched_bytes * trips for _, own, trips in body.all_ops(loop.trips))

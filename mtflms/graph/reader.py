@@ -211,6 +211,8 @@ class Builder:
         excluded = [pattern.pattern for pattern in self.context.exclude if pattern.search(node.name)]
         self.context.matched.update(excluded)
         may_merge = pure and orderable and not excluded and not self.context.limits.excludes(op)
+        # A loop's gradient adds empty lists to the loop's inputs, and TensorFlow lets no such input be replaced.
+        may_merge = may_merge and node.op != "EmptyTensorList"
         if may_merge and self._merge_with_duplicate(op, node, (card, after, *sources)):
             return
         kernel = gpu_kernel(node) if card != HOST else None

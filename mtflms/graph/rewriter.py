@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mtflms.core.edits import Edits, NewOp
 from mtflms.core.program import HOST
 from mtflms.graph import surgery, walk
-from mtflms.graph.op_facts import SWITCHES, TO_CARD, TO_HOST
+from mtflms.graph.op_facts import TO_CARD, TO_HOST
 from mtflms.graph.reader import Reading
 from mtflms.graph.rehoming import rehome_variables
 
@@ -90,10 +91,18 @@ class _Rewriter:
             surgery.add_edge(first, then)
             self.applied.edges.add((first, then))
 
+    @functools.cached_property
     def _body_start(self) -> list[Any]:
-        """In a loop of frames, an op that runs once in each iteration, for what reads only invariants to wait for."""
-        starts = (op for op in self.ops if op and op.type == "Identity" and op.inputs[0].op.type in SWITCHES)
-        return list(itertools.islice((op for op in starts if op.inputs[0].op.inputs[1].op.type == "LoopCond"), 1))
+        """In a loop of frames, an op that runs once in each iteration, for what reads only invariants to wait for.
+
+        On the host, too, something must: a device that receives nothing in a loop runs its part of it only once.
+        """
+        switches = [op for op in self.ops if op and op.type == "Switch" and op.inputs[1].op.type == "LoopCond"]
+        if not switches:
+            return []
+        counter = min(switches, key=lambda op: op.outputs[1].shape.num_elements() or math.inf)
+        node = surgery.node_of("Identity", "iteration", counter.device, T=counter.outputs[1].dtype)
+        return [surgery.new_op(self.reading.graph, node, [counter.outputs[1]], [], counter)]
 
     def _exits(self, first: int) -> tuple[Any, ...]:
         sites = self.reading.sites
@@ -107,9 +116,9 @@ class _Rewriter:
         if new.kind == "to_card" and inputs[0].op.type in (*walk.ENTERS, "Placeholder"):
             # TensorFlow moves a loop's Enter to the device of its only reader, which would load it for the whole loop.
             stop = surgery.node_of("Identity", "on_host", surgery.host_of(device), T=inputs[0].dtype)
-            inputs = surgery.new_op(self.reading.graph, stop, inputs, [], like).outputs
+            after = self._body_start
+            inputs = surgery.new_op(self.reading.graph, stop, inputs, after, like).outputs
             surgery.protect(inputs[0].op)
-            after = self._body_start()
         if new.kind == "repeat":
             like = self.ops[new.of]
             node = surgery.copy_of(like, f"again/{like.name}", device)

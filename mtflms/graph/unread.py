@@ -56,5 +56,5 @@ def _only_computes(op: Any) -> bool:
 
 
 def _needs_a_data_edge(op: Any) -> bool:
-    """Only a data edge says which branch is taken, is cut by a feed, or runs a function. See Note [Edges from calls]."""
+    """Only a data edge picks a branch, is cut by a feed, or runs a function. See Note [Edges from calls]."""
     return op.type in _CONTROL_FLOW or op.type.startswith(_FED) or walk.runs_a_function(op)

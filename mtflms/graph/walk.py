@@ -1,8 +1,8 @@
 """Walks a tf.Graph: what a fetch needs, what changes state, and which loop each op is in.
 
 Note [Edges from calls]: TensorFlow inlines a call, a branch or a loop before it runs. A control edge from such an op
-then waits only for the function's control outputs, and a function that was made in graph mode has none. What lies behind
-one of its results runs, and is waited for, only if that result is read.
+then waits only for the function's control outputs, and a function that was made in graph mode has none. What lies
+behind one of its results runs, and is waited for, only if that result is read.
 """
 
 from __future__ import annotations
