@@ -1,4 +1,4 @@
-"""The temporaries of a convolution, which depend on its kernel and on the library behind it.
+"""The temporaries of a convolution or a product, which depend on its kernel and on the library behind it.
 
 Note [Workspaces]: a library picks its algorithm in the first step, among those whose workspace it can get just then,
 and keeps it. On a card that the plan has filled it gets none: it picks a slow one for good, or a 3D convolution finds
@@ -18,6 +18,7 @@ from mtflms.units import MIB
 Backend = Literal["cudnn", "miopen", "eigen", "unknown"]  # A software card runs the CPU's kernels, which are Eigen's.
 
 _REDZONES_BYTES = 16 * MIB  # While it times the algorithms, TensorFlow guards each buffer on both sides.
+_CUBLASLT_BYTES = 32 * MIB  # What NVIDIA advises for Hopper, and more than for the cards before it.
 _EIGEN_2D_BYTES = 30 * MIB
 _EIGEN_3D_OVERHEAD = 26  # From so many times the size of its operands, the kernel does without unfolding.
 _LEVEL_3_CACHE = 194  # glibc's _SC_LEVEL3_CACHE_SIZE, which Python has no name for.
@@ -50,6 +51,21 @@ def temporaries(conv: Convolution, backend: Backend) -> tuple[int, ...]:
     return _BACKENDS[backend](conv)
 
 
+def product_temporaries(result_bytes: int, backend: Backend) -> tuple[int, ...]:
+    """cuBLAS has a workspace of its own. cuBLASLt, where it is asked for, takes one from TensorFlow's pool.
+
+    Its algorithms that split a long sum keep partial results there.
+    """
+    if backend == "eigen" or os.environ.get("TF_USE_CUBLASLT", "").lower() not in ("1", "true"):
+        return ()
+    return (_within("TF_CUBLAS_WORKSPACE_LIMIT_IN_MB", max(_CUBLASLT_BYTES, result_bytes)),)
+
+
+def _within(setting: str, size_bytes: int) -> int:
+    limit = os.environ.get(setting, "").strip()
+    return min(size_bytes, int(limit) * MIB) if limit.isdecimal() else size_bytes
+
+
 def _copies(conv: Convolution) -> tuple[int, ...]:
     """TensorFlow gives the library channels-first operands, and padding that is the same on both sides."""
     return (conv.weights, *(conv.images, conv.result) * conv.changes_layout, *(conv.images,) * conv.is_padded_unevenly)
@@ -58,8 +74,7 @@ def _copies(conv: Convolution) -> tuple[int, ...]:
 def _cudnn(conv: Convolution) -> tuple[int, ...]:
     if conv.is_depthwise or conv.is_pointwise:  # TensorFlow's own kernels, and cuBLAS.
         return (conv.weights,)
-    limit = os.environ.get("TF_CUDNN_WORKSPACE_LIMIT_IN_MB", "").strip()
-    workspace = min(conv.largest, int(limit) * MIB) if limit.isdecimal() else conv.largest
+    workspace = _within("TF_CUDNN_WORKSPACE_LIMIT_IN_MB", conv.largest)
     timed_output = getattr(conv, conv.makes)
     return (*_copies(conv), timed_output + _REDZONES_BYTES, workspace + _REDZONES_BYTES)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from mtflms.core.program import Work
-from mtflms.graph.convolutions import Backend, Convolution, temporaries
+from mtflms.graph.convolutions import Backend, Convolution, product_temporaries, temporaries
 
 Shape = tuple[int, ...]
 
@@ -49,7 +49,8 @@ _KINDS = {
     for kind, op_types in {
         "exp": "Exp Log Log1p Expm1 Tanh Sigmoid Erf Pow Softplus Elu Selu Sin Cos",
         "softmax": "Softmax LogSoftmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
-        "random": "RandomUniform RandomStandardNormal TruncatedNormal StatelessRandomUniform StatelessRandomUniformV2",
+        "random": "RandomUniform RandomStandardNormal TruncatedNormal StatelessRandomUniform StatelessRandomUniformV2 "
+        "StatelessRandomNormalV2 StatelessTruncatedNormalV2",
         "compare": "Cast Greater GreaterEqual Less LessEqual Equal NotEqual Select SelectV2",
         "one_hot": "OneHot",
         "broadcast": "BroadcastTo Tile",
@@ -112,6 +113,8 @@ def work_of(
         return Work("conv", flops, touched), temporaries(conv, backend)  # See Note [Workspaces].
     if (special := _SPECIAL.get(node.op)) and outputs[0].bytes and all(operand.bytes for operand in inputs[:2]):
         kind, amount, transposed, workspace = special(op, node, inputs, outputs)
+        if special in (_matmul, _einsum) and len(inputs) == 2:
+            workspace += product_temporaries(outputs[0].bytes, backend)
         return Work(kind, amount, touched, transposed), workspace
     sizes = [operand.elements for operand in inputs]
     elements = max([operand.elements for operand in outputs] or sizes, default=0)

@@ -6,6 +6,7 @@ import pytest
 import mtflms
 from mtflms import softgpu
 from mtflms.graph.convolutions import Convolution, temporaries
+from mtflms.graph.op_facts import Operand, work_of
 from mtflms.units import MIB
 from tests.graph import runs
 from tests.graph.child import Child, refusal
@@ -108,3 +109,26 @@ def test_a_3d_unet_trains_in_the_smallest_budget_with_its_skip_connection_away(u
     assert ours["losses"] == pytest.approx(stock["losses"], rel=1e-4)
     assert ours["card"]["peak_bytes"] <= int(unet["mib"].removesuffix("MiB")) * MIB < stock["card"]["peak_bytes"]
     assert ours["skip"] in ("swapped", "recomputed")
+
+
+@pytest.mark.parametrize(
+    ("settings", "backend", "rows", "mib"),
+    [
+        ({}, "cudnn", 1024, 0),
+        ({"TF_USE_CUBLASLT": "1"}, "cudnn", 1024, 32),
+        ({"TF_USE_CUBLASLT": "True"}, "unknown", 16384, 64),
+        ({"TF_USE_CUBLASLT": "1", "TF_CUBLAS_WORKSPACE_LIMIT_IN_MB": "4"}, "cudnn", 1024, 4),
+        ({"TF_USE_CUBLASLT": "1"}, "eigen", 1024, 0),
+    ],
+)
+def test_cublaslt_gets_room_beside_each_product(monkeypatch, settings, backend, rows, mib):
+    import tensorflow as tf
+
+    monkeypatch.delenv("TF_USE_CUBLASLT", raising=False)
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    with tf.Graph().as_default():
+        left, right = (tf.compat.v1.placeholder(tf.float32, [size, 1024]) for size in (rows, 1024))
+        for op in (tf.matmul(left, right).op, tf.einsum("ab,bc->ac", left, right).op):
+            sizes = [Operand(tuple(t.shape), 4 * t.shape.num_elements()) for t in (*op.inputs, *op.outputs)]
+            assert sum(work_of(op, op.node_def, sizes[:2], sizes[2:], backend)[1]) == mib * MIB

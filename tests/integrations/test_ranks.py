@@ -138,14 +138,15 @@ def fusion():
     resident = [planned(mtflms.SwapConfig("20MiB"), reduced_step)["devices"][0]["resident_bytes"]]
     with mock.patch.object(collectives, "_FUSED", ("CollectiveReduce",)):
         default = refusal(planned, mtflms.SwapConfig("20MiB"), reduced_step)
-        with mock.patch.dict(os.environ, HOROVOD_FUSION_THRESHOLD=str(4 * MIB)):
-            resident.append(planned(mtflms.SwapConfig("20MiB"), reduced_step)["devices"][0]["resident_bytes"])
+        for size, streams in ((4 * MIB, ""), (MIB, "3")):
+            with mock.patch.dict(os.environ, HOROVOD_FUSION_THRESHOLD=str(size), HOROVOD_NUM_NCCL_STREAMS=streams):
+                resident.append(planned(mtflms.SwapConfig("20MiB"), reduced_step)["devices"][0]["resident_bytes"])
     return resident, default["code"]
 
 
-def test_a_fusion_buffer_on_the_card_is_counted(fusion):
-    (without, with_it), code = fusion
-    assert (with_it - without, code) == (4 * MIB, "does_not_fit")
+def test_a_fusion_buffer_on_the_card_is_counted_for_each_stream(fusion):
+    (without, with_one, with_three), code = fusion
+    assert (with_one - without, with_three - without, code) == (4 * MIB, 3 * MIB, "does_not_fit")
 
 
 @child.case
