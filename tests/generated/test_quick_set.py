@@ -1,0 +1,51 @@
+"""A few of the generated programs. `make fuzz` runs thousands."""
+
+import numpy as np
+import pytest
+
+from tests.generated import fuzz, recipes
+from tests.generated.trials import differences
+from tests.generated.ways import WAYS, Run
+
+SEEDS = range(24)
+RUNS = fuzz.runs_of(SEEDS, count=2)
+
+
+@pytest.fixture(scope="module")
+def outcomes(request, tmp_path_factory):
+    chosen = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
+    runs = [item.callspec.params["run"] for item in chosen if "run" in item.callspec.params]
+    return fuzz.train(runs, tmp_path_factory.mktemp("generated") / "outcomes.jsonl")
+
+
+@pytest.mark.parametrize("run", RUNS, ids="{0[0]}-{0[1]}".format)
+def test_every_variable_changes_as_in_stock(outcomes, run):
+    outcome = outcomes[run]
+    assert outcome["verdict"] == "same", f"{outcome['detail']}\n{recipes.draw(run[0])}"
+    assert outcome["plan"][0] in ("rewritten", "ordered")
+
+
+def test_the_set_takes_every_way_in():
+    assert {way for _, way in RUNS} == set(WAYS) == set(fuzz.WAYS)
+
+
+def test_the_set_has_every_kind_of_layer_and_update():
+    drawn = list(map(recipes.draw, SEEDS))
+    kinds = (*recipes.PLAIN_LAYERS, *recipes.STATEFUL_LAYERS, *recipes.CALLING_LAYERS, *recipes.LOOP_LAYERS)
+    assert {layer.kind for recipe in drawn for layer in recipe.all_layers()} == set(kinds)
+    assert {recipe.optimizer for recipe in drawn} == set(recipes.OPTIMIZERS)
+    assert {recipe.schedule for recipe in drawn} == set(recipes.SCHEDULES)
+    assert {(recipe.control_flow, recipe.variables) for recipe in drawn} >= {(1, "ref"), (1, "mixed"), (2, "resource")}
+
+
+def _run(change, loss=1.0):
+    first = np.full(4, 100, np.float32)
+    return Run({"w": first}, {"w": first + np.float32(change)}, {"loss of step 0": loss})
+
+
+@pytest.mark.parametrize(
+    "ours", [_run(0), _run([0.5, 0.5, 0.5, 0.501]), _run(np.nan), _run(0.5, loss=1.001), Run(), _run(0.5, np.nan)]
+)
+def test_a_change_that_is_small_beside_the_variable_still_counts(ours):
+    assert differences(ours, _run(0.5))
+    assert not differences(_run(0.5), _run(0.5))

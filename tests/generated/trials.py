@@ -1,0 +1,94 @@
+"""In a process with a software card: trains programs through each way in, and judges each run against stock's."""
+
+import contextlib
+import faulthandler
+import functools
+import gc
+import io
+import json
+import logging
+import math
+import traceback
+
+import gin
+import numpy as np
+
+import mtflms
+from mtflms.integrations import journal
+from tests.generated import recipes
+from tests.generated.ways import WAYS, Budget
+
+HANG_SECONDS = 180
+TOLERANCE = 1e-4
+
+
+def differences(ours, stock):
+    """Names what differs: a result, or a variable's change by over TOLERANCE of its largest and its own last bits."""
+    found = [f"{name} is missing" for name in stock.last.keys() - ours.last.keys()]
+    for name in stock.last.keys() & ours.last.keys():
+        own, theirs = (np.float64(run.last[name]) - run.first[name] for run in (ours, stock))
+        allowed = TOLERANCE * np.abs(theirs).max() + 4 * np.finfo(np.float32).eps * np.abs(stock.last[name])
+        if not np.all(np.abs(own - theirs) <= allowed):
+            found.append(
+                f"{name} moved by {np.abs(own).max():.6g}, and in stock by {np.abs(theirs).max():.6g}; "
+                f"they differ by {np.abs(own - theirs).max():.3g}"
+            )
+    for name, theirs in stock.results.items():
+        own = ours.results.get(name, theirs if name.startswith("summary") else math.nan)  # An Estimator keeps those.
+        if not np.allclose(own, theirs, TOLERANCE, 0, equal_nan=name.startswith("summary")):
+            found.append(f"the {name} is {own:.7g}, and in stock {theirs:.7g}")
+    return sorted(found)
+
+
+def judge(recipe, way, stock, budget):
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            ours = budget.raised_until(lambda: WAYS[way][0](recipe, budget))
+    except mtflms.MtflmsError as error:
+        return {"verdict": "refused", "detail": str(error)}
+    report, wrong = journal.latest(), differences(ours, stock)
+    device = report.devices[0]
+    moved = {"swaps": device.to_host_bytes, "recomputes": device.recomputed_bytes, "state": device.host_state_bytes}
+    return {
+        "verdict": "wrong" if wrong else "same",
+        "detail": "\n".join(wrong[:6]),
+        "plan": [report.action, *(name for name, size in moved.items() if size)],
+        "findings": sorted({finding.code for finding in report.findings}),
+    }
+
+
+def run_all(runs, path):
+    """Appends JSON to `path` for each (seed, way): a line as it starts, and one that overrules that as it ends."""
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    gin.bind_parameter("PlacementConfig.on_fallback", "warn")  # Values count also where Grappler has altered a plan.
+    gc.freeze()
+
+    def attempt(seed, way, action):
+        def note(outcome):
+            with path.open("a") as file:
+                print(json.dumps({"seed": seed, "way": way} | outcome), file=file)
+
+        note({"verdict": "crashed", "detail": "The process died, or hung."})
+        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+        gc.collect()  # What the last run left on the card would be taken off this one's budget.
+        try:
+            note(action(recipes.draw(seed), way))
+        except Exception:
+            note({"verdict": "crashed", "detail": traceback.format_exc(limit=-6)[:3000]})
+        faulthandler.cancel_dump_traceback_later()
+
+    stock, budgets = {}, functools.cache(Budget)
+
+    def train_stock(recipe, way):
+        if (key := (recipe.seed, WAYS[way][1])) not in stock:
+            stock[key] = WAYS[way][1](recipe, None)
+        return {"verdict": "waiting"}
+
+    def train_ours(recipe, way):
+        return judge(recipe, way, stock[recipe.seed, WAYS[way][1]], budgets(recipe))
+
+    for seed, way in runs:  # Before mtflms has patched anything.
+        attempt(seed, way, train_stock)
+    for seed, way in sorted(runs, key=lambda run: list(WAYS).index(run[1])):
+        if (seed, WAYS[way][1]) in stock:
+            attempt(seed, way, train_ours)
