@@ -102,7 +102,7 @@ def _judge(sightings: Facts, notes: list[Finding]) -> Diagnosis:
     faults = [match for match in matches if match.severity in ("fatal", "cause")]
     faults = [match for match in faults if not _gives_way(match, faults)]
     fault_codes = {match.code for match in faults}
-    quoted = {number for match in faults for number in match.seen.quotes}
+    quoted = {number for match in matches if faults and match.code not in _DOUBTS for number in match.seen.quotes}
     is_explained = any(not match.rule.last_resort for match in faults)
     doubted = any(match.code in _DOUBTS and not match.overruled_by for match in matches)
     findings = []
