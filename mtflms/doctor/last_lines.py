@@ -139,8 +139,8 @@ def _landed_on(step: _Line) -> _Line:
 def _fault(line: _Line) -> str | None:
     if line.level == "F":
         return "fatal_line"
-    is_alarming = line.level in ("E", "C") or _ALARM_AT_ANY_LEVEL.search(line.text)
-    is_alarming = is_alarming or (not line.level and _ALARM.search(line.text))
+    is_error = line.level in ("E", "C") or _ALARM_AT_ANY_LEVEL.search(line.text)
+    is_alarming = is_error or (not line.level and _ALARM.search(line.text))
     return "alarming_line" if is_alarming and not any(map(line.shows, _HARMLESS)) else None
 
 
