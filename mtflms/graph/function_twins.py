@@ -132,7 +132,7 @@ class FunctionStep:
                 surgery.clear_attr(tensor.op, "shape")  # It would be taken for the shape of the handle.
         for name, called in graph._functions.items():  # Only the program's own are known to the runtime.
             if not context.context().has_function(name):
-                context.add_function_def(called.cached_definition)
+                context.context().add_function_def(called.cached_definition)
         return atomic_function.from_func_graph(f"__{graph.name}_{ops.uid()}", graph, attrs)
 
 

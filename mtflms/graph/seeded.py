@@ -13,11 +13,12 @@ import collections
 import copy
 import dataclasses
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.python.eager import context
 
 from mtflms.graph import flatten, surgery
 from mtflms.graph.kernels import signature
@@ -73,6 +74,7 @@ class Sequences:
     def __init__(self) -> None:
         self._scope = f"{surgery.SCOPE}_draws_{uuid.uuid4().hex}"
         self._started: set[Counter] = set()
+        self._generator: object = None  # Python's, which the eager context makes anew for each seed.
         self._kernels = collections.Counter[str]()  # How many have drawn from each sequence, out of a counter's sight.
 
     def shared_by(self, recipe: Recipe, keeps_xla: bool) -> Drawing:
@@ -90,12 +92,22 @@ class Sequences:
         self._started.update(new)
         return new
 
-    def leave_to_stock(self, paths: Iterable[str]) -> None:
-        """Notes that the program's own kernels will draw from these sequences."""
-        self._kernels.update(path for path in paths if not self._kernels[path])
+    def is_counting(self, drawing: Drawing) -> bool:
+        """Whether a twin draws from one of its sequences, which the program's own kernel would then repeat."""
+        return not self._started.isdisjoint(drawing.counters.values())
+
+    def leave_to_stock(self, drawing: Drawing) -> None:
+        """Notes that the program's own kernels will draw from its sequences."""
+        self._kernels.update([path for path in (*drawing.counters, *drawing.uncounted) if not self._kernels[path]])
+
+    def follow_set_seed(self) -> None:
+        """`tf.random.set_seed` drops the kernels of all functions, so that their sequences start again."""
+        if (generator := getattr(context.context(), "_rng", None)) is not self._generator:
+            self._generator = generator
+            initializers(list(self._started))
 
 
-def _is_seeded(node: tf.NodeDef) -> bool:
+def is_seeded(node: tf.NodeDef) -> bool:
     has_seed = any(name in node.attr and node.attr[name].i for name in ("seed", "seed2"))
     return has_seed and signature(node.op).is_stateful and not node.op.endswith(("Queue", "QueueV2"))
 
@@ -117,7 +129,7 @@ class _Rewriter:
         for node in nodes:
             if node.op in RUNS_A_FUNCTION:
                 result.append(self._call(node, path))
-            elif not _is_seeded(node):
+            elif not is_seeded(node):
                 result.append(node)
             else:
                 draw = copy.deepcopy(node)

@@ -52,6 +52,10 @@ class SessionStep:
     def runs_a_model(self) -> bool:
         return twin.runs_a_model([op.node_def for op in self._needed()], self._library)
 
+    def may_draw(self) -> bool:
+        """Whether it may run a seeded random op."""
+        return any(walk.runs_a_function(op) or seeded.is_seeded(op.node_def) for op in self._needed())
+
     def values(self, fed: Sequence[Any]) -> list[Any]:
         if not self._pulled:
             return list(fed)

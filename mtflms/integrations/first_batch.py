@@ -127,8 +127,8 @@ def _in_session(session: Any, targets: Sequence[Any], results: Sequence[Any], fe
     if key not in steps:
         # A proxy, or else the session would outlive its last user, and keep its variables on the card.
         source = SessionStep(weakref.proxy(session), targets, results, feeds)
-        sequences = vars(session).setdefault(_SEQUENCES, seeded.Sequences())
-        steps[key] = _Plans(source, settings, sequences).run if source.runs_a_model() else None
+        plans = _Plans(source, settings, vars(session).setdefault(_SEQUENCES, seeded.Sequences()))
+        steps[key] = plans.run if source.runs_a_model() else plans.beside_the_steps() if source.may_draw() else None
     return steps[key]
 
 
@@ -145,7 +145,10 @@ def _in_function(function: Any, arguments: list[Any]) -> list[Any] | None:
                 sequences = vars(function).setdefault(_SEQUENCES, seeded.Sequences())
                 steps[settings, key[1]] = _Plans(source, settings, sequences).run if source.runs_a_model() else None
             steps[key] = steps[settings, key[1]]
-    return steps[key](arguments, None, None) if steps[key] else None
+    if not steps[key]:
+        return None
+    vars(function)[_SEQUENCES].follow_set_seed()
+    return steps[key](arguments, None, None)
 
 
 @dataclass(frozen=True)
@@ -230,14 +233,26 @@ class _Plans:
             return _Plan(truths, {}, Job(), [], self._stock_runner())
         return _Plan(truths, made["shapes"], job, made["twin"].step.targets, made["runner"])
 
+    def beside_the_steps(self) -> Runner | None:
+        """For a run with no model in it, which is left to stock unless it shares a random sequence with a twin."""
+        drawing = self._sequences.shared_by(self._source.recipe(), keeps_xla=True)
+        if not self._sequences.is_counting(drawing):
+            self._sequences.leave_to_stock(drawing)
+            return None
+        runner, findings = self._runner_with_no_plan()
+        for finding in findings:
+            journal.note(finding)
+        return lambda given, options, metadata: runner(self._source.values(given), options, metadata)
+
     def _with_no_plan(self) -> tuple[Runner, list[Finding]]:
         """A later batch may need a plan, which must go on with the same random sequences. See Note [Seeded draws]."""
         source = self._source
         drawing = self._sequences.shared_by(source.recipe(), keeps_xla=True)
-        if drawing.counters and not drawing.uncounted and source.may_vary():
+        is_exact = not (drawing.uncounted or drawing.reseeded)
+        if self._sequences.is_counting(drawing) or (drawing.counters and is_exact and source.may_vary()):
             copy = twin.build(drawing.recipe, source.new_graph(), None)
             return source.runner_of(copy, is_planned=False), self._start(drawing)
-        self._sequences.leave_to_stock([*drawing.counters, *drawing.uncounted])
+        self._sequences.leave_to_stock(drawing)
         return self._stock_runner(), []
 
     def _start(self, drawing: seeded.Drawing) -> list[Finding]:

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 
 STEPS = 4
+ROOM_TO_SPARE = 20  # So many times its smallest budget, with which a step is mostly left alone.
 ACTIVATIONS = ("tanh", "sigmoid", "expm1", "log1p", "gelu", "rsqrt", "cube", "neutral", "transposed", "softmax")
 PLAIN_LAYERS = ("dense", "dense", "dense", "gated", "tied", "twice", "dropout", "noise", "embedding", "split", "host")
 STATEFUL_LAYERS = ("batch_norm", "counter", "stale_read", "spectral", "counting_loop", "checked")
@@ -27,6 +28,12 @@ class Layer:
 
 @dataclass(frozen=True)
 class Recipe:
+    """`rows` and `training` are for each step. `room` is the budget over the smallest.
+
+    One that `interrupts` does something else after its second step: a graph fetches the loss alone, and eager code sets
+    the global seed.
+    """
+
     seed: int
     control_flow: int
     variables: str
@@ -41,6 +48,7 @@ class Recipe:
     updates_first: bool
     summaries: tuple
     feeds: bool
+    interrupts: bool
     training: tuple
     room: float
     link: str
@@ -90,7 +98,8 @@ def draw(seed):
         summaries=tuple(kind for kind in ("loss", "activation", "gradient") if rng.random() < 0.2),
         feeds=rng.random() < 0.5,
         training=tuple(rng.random() < 0.7 for _ in range(STEPS)),
-        room=rng.choice((1, 1, 1.15, 1.4)),
+        interrupts=rng.random() < 0.25,
+        room=rng.choice((*(1, 1, 1.15, 1.4) * 4, ROOM_TO_SPARE)),
         link=rng.choice(("20MB/s", "2GB/s", "100GB/s")),
         recompute=rng.random() < 0.8,
     )

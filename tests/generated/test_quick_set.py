@@ -15,14 +15,19 @@ RUNS = fuzz.runs_of(SEEDS, count=2)
 def outcomes(request, tmp_path_factory):
     chosen = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
     runs = [item.callspec.params["run"] for item in chosen if "run" in item.callspec.params]
-    return fuzz.train(runs, tmp_path_factory.mktemp("generated") / "outcomes.jsonl")
+    return fuzz.train(runs or RUNS, tmp_path_factory.mktemp("generated") / "outcomes.jsonl")
 
 
 @pytest.mark.parametrize("run", RUNS, ids="{0[0]}-{0[1]}".format)
 def test_every_variable_changes_as_in_stock(outcomes, run):
     outcome = outcomes[run]
     assert outcome["verdict"] == "same", f"{outcome['detail']}\n{recipes.draw(run[0])}"
-    assert outcome["plan"][0] in ("rewritten", "ordered")
+    assert outcome["plan"][0] in ("rewritten", "ordered") or recipes.draw(run[0]).room == recipes.ROOM_TO_SPARE
+
+
+@pytest.mark.xfail(strict=True, reason="Grappler rewrites forms like exp(x) - 1 after the plan, which stops training.")
+def test_no_plan_is_altered(outcomes):
+    assert not [run for run, outcome in outcomes.items() if "plan_altered" in outcome.get("findings", ())]
 
 
 def test_the_set_takes_every_way_in():

@@ -34,19 +34,22 @@ def differences(ours, stock):
                 f"they differ by {np.abs(own - theirs).max():.3g}"
             )
     for name, theirs in stock.results.items():
-        own = ours.results.get(name, theirs if name.startswith("summary") else math.nan)  # An Estimator keeps those.
-        if not np.allclose(own, theirs, TOLERANCE, 0, equal_nan=name.startswith("summary")):
+        own, is_summary = ours.results.get(name, -math.inf), name.startswith("summary")
+        # The summary of a gradient that overflowed is NaN in stock too.
+        if (ours.has_summaries or not is_summary) and not np.allclose(own, theirs, TOLERANCE, 0, equal_nan=is_summary):
             found.append(f"the {name} is {own:.7g}, and in stock {theirs:.7g}")
     return sorted(found)
 
 
 def judge(recipe, way, stock, budget):
+    earlier = journal.latest()
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             ours = budget.raised_until(lambda: WAYS[way][0](recipe, budget))
     except mtflms.MtflmsError as error:
         return {"verdict": "refused", "detail": str(error)}
     report, wrong = journal.latest(), differences(ours, stock)
+    assert report is not earlier, "mtflms never saw the step"
     device = report.devices[0]
     moved = {"swaps": device.to_host_bytes, "recomputes": device.recomputed_bytes, "state": device.host_state_bytes}
     return {

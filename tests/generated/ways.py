@@ -3,6 +3,7 @@
 Each function takes the Recipe and a Budget, or None for stock, and returns a Run.
 """
 
+import itertools
 import re
 import tempfile
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ class Run:
     first: dict = field(default_factory=dict)
     last: dict = field(default_factory=dict)
     results: dict = field(default_factory=dict)
+    has_summaries: bool = True  # An Estimator fetches them in steps of its own choosing.
 
 
 class Budget:
@@ -87,7 +89,7 @@ class _Graph:
         elif features is None:
             with tf.device("/cpu:0"):
                 features = tf.data.make_one_shot_iterator(_dataset(recipe)).get_next()
-        self.points = features["points"]
+        self.features, self.points = features, features["points"]
         with behaviour_of(recipe):
             training = Training(recipe, tf.train.get_or_create_global_step())
             self.train_op, self.loss = training.step(features)
@@ -103,8 +105,14 @@ class _Graph:
             run.results[f"loss of step {step}"] = loss
             for value in (value for own in summaries for value in tf.Summary.FromString(own).value):
                 run.results[f"summary {value.tag} of step {step}"] = value.simple_value
+            self.after(step, session, run)
         run.last = session.run(self.variables)
         return run
+
+    def after(self, step, session, run):
+        if self.recipe.interrupts and step == 1:
+            feeds = {tensor: batch(self.recipe, 0)[name] for name, tensor in self.features.items()}
+            run.results["loss alone"] = session.run(self.loss, feeds)
 
 
 def _in_a_session(recipe, prepare=lambda program: None):
@@ -142,7 +150,7 @@ def hook(recipe, budget):
 
 class _Recorder(tf.train.SessionRunHook):
     def __init__(self, program, run):
-        self._program, self._run = program, run
+        self._program, self._run, self._steps = program, run, itertools.count()
 
     def after_create_session(self, session, coord):
         self._run.first = session.run(self._program.variables)
@@ -151,7 +159,9 @@ class _Recorder(tf.train.SessionRunHook):
         return tf.train.SessionRunArgs(self._program.loss)
 
     def after_run(self, run_context, run_values):
-        self._run.results[f"loss of step {len(self._run.results)}"] = run_values.results
+        step = next(self._steps)
+        self._run.results[f"loss of step {step}"] = run_values.results
+        self._program.after(step, run_context.session, self._run)
 
     def end(self, session):
         self._run.last = session.run(self._program.variables)
@@ -174,6 +184,7 @@ def estimator(recipe, budget):
         model = mtflms.wrap_estimator(model, swap) if entry == 1 else model
         model.train(lambda: _dataset(recipe), [mtflms.SwapHook(swap)] * (entry == 2))
         tf.summary.FileWriterCache.clear()
+    run.has_summaries = False
     return run
 
 
@@ -185,28 +196,35 @@ def _eagerly(recipe, budget, train):
     step = tf2.function(lambda features: training.step(features)[1], [_specs(recipe)], autograph=False)
     step.get_concrete_function()  # It makes the variables.
     run.first = {name: variable.numpy() for name, variable in training.variables().items()}
-    run.results = {f"loss of step {n}": float(loss) for n, loss in enumerate(train(step))}
+
+    def after(number, loss):
+        run.results[f"loss of step {number}"] = float(loss)
+        if recipe.interrupts and number == 1:
+            tf2.random.set_seed(None)
+
+    train(step, after)
     run.last = {name: variable.numpy() for name, variable in training.variables().items()}
     return run
 
 
 def function(recipe, budget):
-    return _eagerly(recipe, budget, lambda step: [step(batch(recipe, n)) for n in range(STEPS)])
+    return _eagerly(recipe, budget, lambda step, after: [after(n, step(batch(recipe, n))) for n in range(STEPS)])
 
 
 def keras(recipe, budget):
     """`fit` takes the batches inside its own function, which calls the step's."""
 
-    def fit(step):
+    def fit(step, after):
         class Model(tf2.keras.Model):
             def train_step(self, features):
                 return {"loss": step(features)}
 
-        model, losses = Model(), []
+        model = Model()
         model.compile()
-        recorder = tf2.keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: losses.append(logs["loss"]))
+        recorder = tf2.keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda number, logs: after(number, logs["loss"])
+        )
         model.fit(_dataset(recipe), verbose=0, callbacks=[recorder])
-        return losses
 
     return _eagerly(recipe, budget, fit)
 

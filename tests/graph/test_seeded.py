@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf2
 import tensorflow.compat.v1 as tf
 
 import mtflms
@@ -11,6 +12,7 @@ from tests.graph.child import Child
 
 child = Child("256MiB")
 SMALL, LARGE = 16, models.BATCH
+ORDERS = ("snsn", "nsns", "scsc", "cscn")
 ROWS = {"small, then large": (SMALL, SMALL, LARGE, SMALL), "growing": (LARGE - 64, LARGE - 64, LARGE, LARGE)}
 
 
@@ -43,6 +45,18 @@ def _in_a_session(sizes, draws=_draws):
             return [session.run(fetches + [summary] * (n % 2), own)[0] for n, own in enumerate(feeds)]
 
 
+def _beside_other_fetches(order):
+    """`order` has the step, its noise alone, and the step with a sampler."""
+    with tf.Graph().as_default():
+        tf.set_random_seed(1)
+        noise = tf.random.normal([SMALL, 8], seed=1)
+        step = [noise[0], models.mlp(noise)[0]]
+        fetches = {"s": step, "n": [noise[0]], "c": [*step, tf.random.categorical(noise, 1, seed=2)]}
+        with tf.Session(config=models.on_cards("0")) as session:
+            session.run(tf.global_variables_initializer())
+            return [session.run(fetches[letter]) for letter in order]
+
+
 def _in_a_function(sizes):
     weights = [tf.Variable(np.eye(8, 64, dtype="f")), *(tf.Variable(np.eye(64, dtype="f")) for _ in range(16))]
 
@@ -54,7 +68,9 @@ def _in_a_function(sizes):
             weight.assign_sub(1e-6 * gradient)
         return _draws(tf.shape(x)[0])
 
-    return [[own.numpy() for own in step(models.POINTS[0][:size])] for size in sizes]
+    drawn = [[own.numpy() for own in step(models.POINTS[0][:size])] for size in sizes]
+    tf2.random.set_seed(None)  # The sequences start again.
+    return [*drawn, [own.numpy() for own in step(models.POINTS[0][: sizes[0]])]]
 
 
 @child.case
@@ -66,6 +82,7 @@ def drawn():
         for name, sizes in ROWS.items()
     }
     trials |= {f"shuffled {size}": (_in_a_session, [size] * 4, _shuffled) for size in (SMALL, LARGE)}
+    trials |= {order: (_beside_other_fetches, order) for order in ORDERS}
     found = {name: {"stock": train(*args)} for name, (train, *args) in trials.items()}
     mtflms.enable(mtflms.SwapConfig(budget=runs.BUDGET_BYTES, link_bandwidth="4GB/s"))
     for name, (train, *args) in trials.items():
@@ -79,6 +96,11 @@ def test_every_plan_draws_what_stock_would(drawn, way, rows):
     found = drawn[f"{way}: {rows}"]
     assert found["ours"] == found["stock"]
     assert found["stock"][0] != found["stock"][1]
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_other_fetches_share_the_sequences_of_a_step_that_fits(drawn, order):
+    assert drawn[order]["ours"] == drawn[order]["stock"]
 
 
 def test_a_step_that_fits_shuffles_as_stock_does(drawn):
