@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
 import os
 import sys
 from collections.abc import Sequence
 
 from mtflms import softgpu
 from mtflms.cli.cards import SoftwareCards
+from mtflms.cli.console import ArgumentParser
 from mtflms.doctor import logs, machine, view
 from mtflms.doctor.diagnosis import Diagnosis
 from mtflms.errors import ConfigError
@@ -16,8 +16,8 @@ from mtflms.errors import ConfigError
 _MAX_TIMEOUT_SECONDS = 86400
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
         prog="mtflms doctor",
         description="Says why a run is on the CPU, or why it died. With no LOG, it examines this machine.",
         epilog="exit status: 0 healthy or undetermined, 1 a problem was found, 2 bad input",

@@ -40,6 +40,7 @@ _ALARM = re.compile(
         fail(?:s|ed|ure|ing)? | fatal | abort\w* | crash\w* | kill(?:ed|ing) | died | dead(?:lock)? | terminat\w+
       | cancel+ed | preempt\w+ | evicted | timed?\ ?out | corrupt\w* | unable\ to | cannot | could\ ?n[o']t | denied
       | refused | broken\ pipe | out.of.memory | exceeded | stalled | hung | exception | signal\ \d+ | not\ found
+      | unexpected(?:ly)? | trap | reset\ by | disconnected | (?:wall|run)?\ ?time\ ?limit
     )(?![\w/-])(?!\s*[:=]\s*(?:0|false|none)\b)
     | (?<!squared\ )(?<!absolute\ )\berror\b(?!\ rate|[\s:=(]*(?:is\ |of\ )?-?\d+[.%])
     | (?-i:\b[A-Z]\w+(?:Error|Exception)\b(?![\s:=]*\d+\.\d))
@@ -51,12 +52,14 @@ _ALARM = re.compile(
 # A logger's INFO and WARNING lines quote data and harmless errors, so only these count in them.
 _ALARM_AT_ANY_LEVEL = re.compile(r"\bSIG[A-Z]{3,4}\b|(?i:\brestarting kernel|\bkernel \S+ restarted)")
 _ORDINARY = re.compile(
-    r"""(?<![\d.])\d+\.\d+(?![.\d]) | ^[\ -~]*\d[\s\])}%.,]*$    # A result or a count.
-    | \d\ ?(?:m?s|sec|seconds|min|minutes|h|hours)\W*$ | ^<[\w.]+\ (?:object\ )?at\ 0x | ^wandb:
+    r"""(?<![\d.])\d+\.\d+(?![.\d]) | ^(?:[\ -~]*[:=])?[\W\d]*\d[\s\])}%.,]*$    # A result or a count.
+    | \b(?:time|took|elapsed|duration|in)\b.*\d\ ?(?:m?s|sec|seconds|min|minutes|h|hours)\W*$
+    | ^<[\w.]+\ (?:object\ )?at\ 0x | ^wandb:
     | ^\W*(?:epoch|step|iteration)\W*\d | \d+/\d+\ +\[ | \d%\|    # A step that has begun.
-    | \b(?:done|finish\w*|complete\w*|success\w*|sav(?:ed|ing)|written|wrote|early\ stopping|best|end(?:ed)?)\b
+    | \b(?:done|finish\w*|complete\w*|success\w*|sav(?:ed|ing)|written|wrote|early\ stopping|best)\b
+    | ^\W*(?:the\ )?end\b | \b(?:training|run)\ end(?:ed|s)?\b
     | \b(?:export|evaluat|validat)(?:ed|ing)\b
-    | 完成 | (?<![\d.-])0\W*$""",
+    | 完成 | (?:code|status|代码)\W*0\W*$""",
     re.VERBOSE | re.IGNORECASE,
 )
 

@@ -18,6 +18,7 @@ from mtflms.graph.cards import Card
 from mtflms.integrations import journal, recovery
 from mtflms.integrations.no_card import require_a_card
 from mtflms.integrations.session import rewrite
+from mtflms.redaction import redacted
 from mtflms.selftest import model
 from mtflms.units import format_size, size_to_paste
 
@@ -101,7 +102,7 @@ def _training(card: Card, config: Any, size: model.Size) -> Iterator[Check]:
         yield Check("training", "FAILED", " ".join(str(error).split()))
         return
     except tf.errors.OpError as error:
-        cause = "the card ran out of memory" if recovery.is_card_full(error) else " ".join(error.message.split())[:400]
+        cause = "the card ran out of memory" if recovery.is_card_full(error) else _first_words(error.message)
         yield Check("training", "FAILED", cause)
         return
     report = journal.latest()
@@ -124,6 +125,10 @@ def _training(card: Card, config: Any, size: model.Size) -> Iterator[Check]:
     text = _timed(card, f"{slowdown:.2f}: {1e3 * ours.seconds:.0f} ms a step against {1e3 * stock.seconds:.0f} ms")
     text += f"; {predicted:.2f} and {1e3 * timing.predicted_seconds:.0f} ms were predicted"
     yield Check("slowdown", "ok" if slowdown <= _NEAR * predicted else "note", text)
+
+
+def _first_words(text: str) -> str:
+    return redacted(" ".join(text.split()))[:400]
 
 
 def _train(card: Card, config: Any, size: model.Size, budget_bytes: int | None) -> _Run:

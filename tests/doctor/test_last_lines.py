@@ -72,6 +72,12 @@ DEATHS = {
     "run.sh: line 3: 9120 Alarm clock             python fit.py --rate 0.1": "undetermined",
     "[1]+  Exit 1                  nohup python fit.py --epochs 3": "undetermined",
     "Complété": "undetermined",
+    "Job has reached its walltime limit of 24 hours": "undetermined",
+    "The lease ran out after 24 hours": "undetermined",
+    "Trace/BPT trap: 5": "undetermined",
+    "Connection reset by 10.0.0.5 port 22": "undetermined",
+    "Lost touch with worker 0": "undetermined",
+    "Premature end of file": "undetermined",
     "^C": "undetermined",
 }
 EPILOGUES = ("", "\n", "\nme@box:~$ ", "\r\n\r\n")
