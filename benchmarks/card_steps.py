@@ -52,7 +52,8 @@ class ReadStep:
         self._reading, context = gather.read(Step.of(training.fetches), cards, mtflms.SwapConfig(), {})
 
         def shape_of(tensor: tf.Tensor) -> op_timer.Shape | None:
-            return tuple(tensor.shape) if tensor.shape.is_fully_defined() else context.shapes.get(tensor.ref())
+            shape = tensor.shape
+            return tuple(shape.as_list()) if shape.is_fully_defined() else context.shapes.get(tensor.ref())
 
         large = list(_large_ops(self._reading))
         self._kernels = op_timer.describe(large, shape_of)

@@ -37,7 +37,7 @@ class Tasks:
         config.gpu_options.allow_growth = True
         if not tf.config.list_physical_devices("GPU"):
             raise mtflms.ConfigError(
-                "TensorFlow sees no GPU.", "Run `mtflms doctor` for the cause, or rehearse with --softgpu 2GiB."
+                "TensorFlow sees no GPU.", "Run `mtflms doctor` for the cause, or rehearse with --softgpu 4GiB."
             )
         config.gpu_options.visible_device_list = "0"
         card = open_cards("", config)[0]

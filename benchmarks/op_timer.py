@@ -71,7 +71,8 @@ def describe(ops: Sequence[tf.Operation], shape_of: ShapeOf) -> dict[tf.Operatio
 
 def _input(tensor: tf.Tensor, shape_of: ShapeOf, values: Mapping[object, np.ndarray]) -> Input | None:
     if tensor.dtype == tf.resource and (handle := _source(tensor).op).type == "VarHandleOp":
-        return Input(f"{handle.get_attr('dtype').name}_resource", tuple(tf.TensorShape(handle.get_attr("shape"))))
+        shape = tuple(dim.size for dim in handle.get_attr("shape").dim)
+        return Input(f"{handle.get_attr('dtype').name}_resource", shape)
     shape = shape_of(tensor)
     if shape is None or tensor.dtype in (tf.resource, tf.variant, tf.string):
         return None
@@ -127,6 +128,8 @@ def _small_values(tensors: Sequence[tf.Tensor], shape_of: ShapeOf) -> dict[objec
 
     with tf.Graph().as_default() as graph:
         wanted = {tensor.ref(): copy for tensor in tensors if (copy := copy_of(tensor)) is not None}
+    if not wanted:
+        return {}
     with tf.Session(graph=graph, config=tf.ConfigProto(device_count={"GPU": 0})) as session:
         return dict(zip(wanted, map(np.asarray, session.run(list(wanted.values()))), strict=True))
 

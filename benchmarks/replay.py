@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import sys
 from pathlib import Path
@@ -44,6 +45,11 @@ def load(path: Path) -> dict[str, Any]:
     return recording
 
 
+@functools.lru_cache(maxsize=1)
+def _read(workload: str, card_description: str) -> card_steps.ReadStep:
+    return card_steps.ReadStep(card_steps.build(workload, "mtflms"), card_description)
+
+
 class Replay:
     """One recorded step. An op with no recorded time takes a launch and its memory traffic."""
 
@@ -51,7 +57,7 @@ class Replay:
         if workload not in (known := [name for name in recording["steps"] if name in SELFTESTS | NAMED]):
             raise ConfigError(f"The recording has no step {workload!r}.", f"Choose from {', '.join(known)}.")
         times, launch_seconds = recording["steps"][workload]["ops"], recording["launch_seconds"]
-        step = card_steps.ReadStep(card_steps.build(workload, "mtflms"), recording["card"]["description"])
+        step = _read(workload, recording["card"]["description"])
         self.recorded_share = sum(str(kernel) in times for kernel in step.kernels) / max(1, len(step.kernels))
         if self.recorded_share < _LEAST_RECORDED:
             raise ConfigError(
