@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import importlib.util
 import os
 import re
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from mtflms.cli import demo_task
 from mtflms.cli.cards import SoftwareCards
+from mtflms.cli.console import ArgumentParser
 from mtflms.cli.launch import LOG_NAME
 from mtflms.doctor import child, hardware
 from mtflms.errors import ConfigError, MtflmsError
@@ -48,7 +48,7 @@ constant_learning_rate.learning_rate = 0.03
 
 
 def main(argv: Sequence[str], cards: SoftwareCards) -> int:
-    parser = argparse.ArgumentParser(prog="mtflms demo", description=__doc__)
+    parser = ArgumentParser(prog="mtflms demo", description=__doc__)
     parser.add_argument("--dir", help="a new or empty folder to work in (a temporary one)")
     flags = parser.parse_args(argv)
     if not importlib.util.find_spec("t5"):

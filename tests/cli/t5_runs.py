@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 import shlex
+import sys
 from pathlib import Path
 from unittest import mock
 
 from tests import processes
+from tests.isolation import forget_other_runs
 
 TINY = [
     "--gin_file=models/t5-tiny.gin",
@@ -65,13 +67,13 @@ def _run_until_model(argv):
 
 def _run(argv):
     from mtflms.cli.main import main
-    from mtflms.integrations import journal
 
     with Path("last-stderr.txt").open("w+") as stderr:  # It outlives a crash.
         kept = os.dup(2)
         os.dup2(stderr.fileno(), 2)
         try:
-            status = main(["t5", *argv])
+            with mock.patch.object(sys, "argv", ["mtflms", "t5", *argv]):
+                status = main(["t5", *argv])
         finally:
             os.dup2(kept, 2)
         stderr.seek(0)
@@ -80,15 +82,12 @@ def _run(argv):
     with contextlib.suppress(OSError):
         result["report"] = json.loads(Path(model_dir, "mtflms", "report.json").read_text())
 
-    import gin
     import seqio
     from absl import flags, logging
 
-    gin.clear_config()
+    forget_other_runs()
     flags.FLAGS.unparse_flags()
     logging.set_verbosity(logging.INFO)  # absl does so only for a process's first run.
     if "tsv" in seqio.TaskRegistry.names():
         seqio.TaskRegistry.remove("tsv")
-    journal._early_findings.clear()
-    journal._latest = None
     return result

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from t5.models import utils as t5_utils
 from mtflms.errors import ConfigError
 from mtflms.integrations import gin_loading, gin_state, mesh
 from mtflms.integrations.t5 import checkpoints, cures, mistakes, task, text_inputs, train_steps, vocabulary
+from mtflms.redaction import redacted_argv
 from mtflms.report.model import Mode
 
 FLAGS = flags.FLAGS
@@ -43,6 +46,9 @@ def run(argv: list[str], configure: Configure) -> None:
                 patches.enter_context(patch)
 
         patches.enter_context(mock.patch.object(utils, "parse_gin_defaults_and_flags", parse_gin))
+        # T5 records `sys.argv` in the model_dir, and uses the module for nothing else.
+        masked = types.SimpleNamespace(argv=redacted_argv(sys.argv))
+        patches.enter_context(mock.patch.object(mesh_transformer_main, "sys", masked))
         mesh_transformer_main.main(argv)
 
 
