@@ -17,6 +17,7 @@ from mtflms.integrations.t5.tsv_bindings import Column, TsvTask, flag
 _TARGET = re.compile(r"(?i)target|tgt|trg|output|label|completion")
 _INPUT = re.compile(r"(?i)input|source|src|prompt")
 _OFTEN_TARGET = re.compile(r"(?i)answer|response|summary|translation")
+_CLASS = re.compile(r"(?i)sentiment|class|category|rating|score|stars|intent|topic|tag")
 _OFTEN_INPUT = re.compile(r"(?i)text|sentence|question|article|document|instruction|query")
 _LISTED = 12
 
@@ -33,12 +34,14 @@ class Columns:
     Attributes:
         first_row: Their names if `are_named`, and otherwise the first example.
         are_ordered: False for the fields of an object, whose order means nothing.
+        counters: The columns that only number the rows.
     """
 
     path: Path
     first_row: Sequence[str]
     are_named: bool
     are_ordered: bool = True
+    counters: frozenset[int] = frozenset()
 
     def choose(self, task: TsvTask) -> tuple[int, int]:
         """The indices of the input and of the target."""
@@ -104,9 +107,11 @@ class Columns:
         if _TARGET.match(left):
             return second, first
         looks_forward = _INPUT.match(left) or _OFTEN_TARGET.match(right)
-        looks_backward = _OFTEN_TARGET.match(left) or _INPUT.match(right)
+        looks_backward = _OFTEN_TARGET.match(left) or _INPUT.match(right) or _CLASS.match(left)
         if looks_forward or (self.are_ordered and not looks_backward):
             return first, second
+        if _CLASS.match(left):
+            first, second, left, right = second, first, right, left
         raise ConfigError(
             f"{self.path} has the columns {left!r} and {right!r}, and either could be the input. "
             f"For {right!r} as the input, exchange the two names below.",
@@ -120,8 +125,10 @@ class Columns:
                 "Give each example an input and a target.",
             )
         # Only a suggestion: the likeliest names, or else the longest text and the last column.
+        if len(learnable := [at for at in free if at not in self.counters]) >= 2:
+            free = learnable
         if target is None:
-            target = self._likeliest(free, _TARGET, _OFTEN_TARGET)
+            target = self._likeliest(free, _TARGET, _OFTEN_TARGET, _CLASS)
         if source is None:
             free = [at for at in free if at != target]
             source = self._likeliest(free, _INPUT, _OFTEN_INPUT)
@@ -130,7 +137,8 @@ class Columns:
         if target is None:
             target = [at for at in free if at != source][-1]
         return ConfigError(
-            f"{self.path} has {len(self.first_row)} columns: {self._listed()}. Name the input and the target.",
+            f"{self.path} has {len(self.first_row)} columns: {self._listed()}. Name the input and the target. "
+            "The two below are only a guess.",
             flag(input_column=self.label(source), target_column=self.label(target)),
         )
 

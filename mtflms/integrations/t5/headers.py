@@ -29,6 +29,12 @@ def is_index(name: str) -> bool:
     return bool(_INDEX_NAME.fullmatch(name))
 
 
+def counts_rows(column: Sequence[str]) -> bool:
+    """Whether its cells are the numbers of the rows, which nothing can learn."""
+    first = int(column[0]) if len(column) > 1 and re.fullmatch("[01]", column[0]) else None
+    return first is not None and all(cell == str(number) for number, cell in enumerate(column, first))
+
+
 def are_usual_names(row: Sequence[str]) -> bool:
     names = [cell for cell in row if not is_index(cell)]
     return len(names) > 1 and all(map(_USUAL_NAME.fullmatch, names))
@@ -36,7 +42,7 @@ def are_usual_names(row: Sequence[str]) -> bool:
 
 def is_header(first: Sequence[str], others: Sequence[Sequence[str]]) -> bool | None:
     """Whether a table's first row names its columns, by a sample of the rows below. None if it might."""
-    if are_usual_names(first):
+    if are_usual_names(first) or (is_index(first[0]) and counts_rows([row[0] for row in others])):
         return True
     named = [(at, cell) for at, cell in enumerate(first) if not is_index(cell)]
     cells = [cell for _, cell in named]

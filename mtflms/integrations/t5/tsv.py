@@ -110,10 +110,15 @@ def _layout(kind: str, table: columns.Columns, source: int, target: int) -> str:
 
 def _objects(path: Path, task: TsvTask) -> _Source:
     encoding = task.text_encoding()
-    first = next(json_lines.objects(path, encoding), None)
-    if first is None:
+    first = [list(fields) for _, fields in itertools.islice(json_lines.objects(path, encoding), 2)]
+    if not first:
         raise ConfigError(f"{path} has no examples.", _TWO_CELLS)
-    table = columns.Columns(path, list(first[1]), are_named=True, are_ordered=False)
+    if len(first) == 1 and len(first[0]) > 2 and all(any(map(str.isdecimal, name.split("."))) for name in first[0]):
+        raise ConfigError(
+            f"{path} holds a whole table in one object, with fields such as {first[0][0]!r}.",
+            "Put one example on each line. In pandas: to_json(FILE, orient='records', lines=True)",
+        )
+    table = columns.Columns(path, first[0], are_named=True, are_ordered=False)
     chosen = table.choose(task)
     source, target = (table.first_row[at] for at in chosen)
 
@@ -135,7 +140,9 @@ def _rows(file: DelimitedFile, task: TsvTask) -> _Source:
     if len(top_cells) < 2:
         raise _wrong_width(file, top_line, top_cells, 2)
     first_row, has_header = _trimmed(top_cells, 2), _has_header(file.path, sample[top:], task)
-    table = columns.Columns(file.path, first_row, are_named=has_header)
+    below = zip(*(cells for _, cells in sample[top + has_header :]), strict=False)
+    counters = frozenset(at for at, column in enumerate(below) if headers.counts_rows(column))
+    table = columns.Columns(file.path, first_row, are_named=has_header, counters=counters)
     source, target = table.choose(task)
     header_line, width, fits = top_line if has_header else 0, len(first_row), _width_check(sample[top:], task)
 
@@ -203,6 +210,8 @@ def _top(sample: list[Row], task: TsvTask) -> int:
     names = _names(task)
     naming = (at for at, (_, cells) in enumerate(sample) if names and names <= set(map(columns.key, cells)))
     full = (at for at, (_, cells) in enumerate(sample) if sum(map(bool, cells)) > 1)
+    if headers.is_index(sample[0][1][0]) and headers.counts_rows([cells[0] for _, cells in sample[1:]]):
+        return 0  # Beside pandas' index, a single column's name fills one cell too.
     return next(itertools.chain(naming, full), 0)
 
 

@@ -109,6 +109,8 @@ def test_csv_and_json_lines_need_no_binding(read, name, content):
             "\tprefix\tinput_text\ttarget_text\n0\tdo\ttraduire: été\tsummer\n1\tdo\ttwo, please\t2\n",
             "4 columns: 1 '', 2 'prefix', 3 'input_text', 4 'target_text'",
         ),
+        ("data.csv", 'Frage,Antwort,Nr\ntraduire: été,summer,1\n"two, please",2,2\n', "3 columns.*a guess"),
+        ("data.jsonl", "".join(json.dumps({"rating": b, "review": a}) + "\n" for a, b in PAIRS), "either could be"),
         ("data.tsv", "17\ttraduire: été\tsummer\n18\ttwo, please\t2\n", "3 columns"),
         ("data.csv", 'label,id,sentence,note\nsummer,1,traduire: été,\n2,2,"two, please",x\n', "4 columns"),
         ("data.txt", "".join(json.dumps({"input": a, "output": b}) + "\n" for a, b in PAIRS), "not separated"),
@@ -237,6 +239,9 @@ def test_a_table_describes_itself(read):
     ("name", "content", "bindings", "cause"),
     [
         ("data.tsv", "", {}, "has no examples"),
+        ("data.csv", ",text\n0,a\n1,b\n", {}, "no two columns"),
+        ("data.csv", "sentiment,review\n1,good\n0,bad\n", {"header": True}, "'review' and 'sentiment', and either"),
+        ("data.json", '{"text": {"0": "a", "1": "b"}, "label": {"0": 1, "1": 0}}', {}, "a whole table in one object"),
         ("data.tsv", "input\ttarget\n", {}, "has no examples"),
         ("data.tsv", "a\t\nb\t\n", {}, "has no target on any line"),
         ("data.tsv", "a\tb\n\nc\n", {}, "line 3, is not separated by tabs"),
