@@ -104,8 +104,8 @@ def run_one_iteration_at_a_time(op: Any) -> None:
 
 
 def replace_body(loop: Any, body: Any) -> None:
-    """A function cannot change once it is defined, so the edited body is defined under a new name."""
-    body.name = f"{body.name}_{SCOPE}"
+    """A function cannot change once it is defined, so the edited body is defined under a new name, for each plan."""
+    body.name = f"{body.name}_{SCOPE}_{ops.uid()}"
     body.outer_graph = loop.graph
     set_function(loop, "body", create_new_tf_function(body))
 

@@ -17,10 +17,12 @@ ROWS = {"small, then large": (SMALL, SMALL, LARGE, SMALL), "growing": (LARGE - 6
 
 
 def _draws(rows):
-    """The first two depend on the batch, so each step skips another distance."""
+    """Two draws depend on the batch, so each step skips another distance."""
     shape = [rows // 8, 3]
     in_a_branch = tf.cond(rows > 0, lambda: tf.random.uniform([3], seed=5), lambda: tf.zeros([3]))
+    in_a_loop = tf.while_loop(lambda n, x: n < 2, lambda n, x: (n + 1, x + 1), (0, tf.zeros([rows, 64])))[1]
     return [
+        in_a_loop[0, :3],  # Each plan defines its body anew.
         tf.random.uniform(shape, seed=1)[0],
         tf.random.normal(shape, seed=2)[0],
         tf.random.truncated_normal([3], seed=3),
