@@ -15,15 +15,20 @@ from tests.isolation import forget_other_runs
 
 
 class Child:
-    """Turns functions into fixtures. Those that the selected tests use all run in one process, each in a new folder."""
+    """Turns functions into fixtures. Those that the selected tests use all run in one process, each in a new folder.
+
+    They run in the order of their definitions, whatever that of the tests, since some change their process for good.
+    None may need another to have run.
+    """
 
     def __init__(self, cards, env=None):
         self._options = {"cards": cards, "env": env}
-        self._functions, self._results = {}, {}
+        self._functions, self._results, self._keys = {}, {}, []
 
     def case(self, function, variants=()):
         """The fixture's value is what the function returns, as JSON. With `variants`, it is called with each."""
         self._functions[function.__name__] = function
+        self._keys += [(function.__name__, variant) for variant in list(variants) or [None]]
 
         def fixture(request, tmp_path_factory):
             key = (function.__name__, getattr(request, "param", None))
@@ -39,16 +44,17 @@ class Child:
         return lambda function: self.case(function, variants)
 
     def _run(self, request, folder):
-        keys = {
-            (name, item.callspec.params.get(name) if hasattr(item, "callspec") else None): None
+        wanted = {
+            (name, item.callspec.params.get(name) if hasattr(item, "callspec") else None)
             for item in request.session.items
             if item.path == request.path
             for name in item.fixturenames
             if name in self._functions
         }
+        keys = [key for key in self._keys if key in wanted]
         failure = {"failure": "The child did not reach this case."}
         try:
-            processes.call(_run_all, request.module.__name__, list(keys), cwd=folder, **self._options)
+            processes.call(_run_all, request.module.__name__, keys, cwd=folder, **self._options)
         except AssertionError as error:
             failure = {"failure": str(error)}
         for number, key in enumerate(keys):

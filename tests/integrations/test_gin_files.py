@@ -23,7 +23,7 @@ def tree(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path / "lib")
     monkeypatch.setattr(gin_config, "_LOCATION_PREFIXES", [""])
-    monkeypatch.setattr(gin_config, "_FILE_READERS", list(gin_config._FILE_READERS))
+    monkeypatch.setattr(gin_config, "_FILE_READERS", gin_config._FILE_READERS[:2])  # Without any of TensorFlow's.
     yield
     gin.clear_config()
     for name in [name for name in sys.modules if name.partition(".")[0] == "finding"]:

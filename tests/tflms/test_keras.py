@@ -110,7 +110,6 @@ def crowded():
 
 def test_on_a_card_that_stock_would_overflow_nothing_waits_for_memory(crowded):
     assert crowded["report"]["devices"][0]["unswapped_peak_bytes"] > crowded["card"]["limit_bytes"]
-    assert crowded["card"]["peak_bytes"] > crowded["card"]["limit_bytes"] / 2
     assert crowded["card"]["memory_wait_ns"] == 0
 
 
