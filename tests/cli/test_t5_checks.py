@@ -127,14 +127,14 @@ def runs(folder):
     for name in PRESET_NAMES:
         back_to_training = params("run.mode='train'", "run.dataset_split='train'")
         commands[name] = [*TINY, f"--gin_file={name}", *back_to_training, *INPUT_FILES * (name == "predict.gin")]
-    commands["secret"] = [*TINY, *params("hf_token='MADEUP123'")]
+    commands["masked"] = [*TINY, *params("hf_token='MADEUP123'")]
     return run_all(folder, "200MiB,200MiB", until_model=commands | OTHERS)
 
 
 def test_t5s_record_of_the_command_holds_no_secret(runs, folder):
-    recorded = (folder / "secret" / "commands" / "command").read_text()
+    recorded = (folder / "masked" / "commands" / "command").read_text()
     assert "hf_token" in recorded
-    assert "MADEUP123" not in recorded + runs["secret"]["stderr"]
+    assert "MADEUP123" not in recorded + runs["masked"]["stderr"]
 
 
 def complaints(run):
