@@ -182,7 +182,8 @@ def estimator(recipe, budget):
         config = tf.estimator.RunConfig(folder, None, 2, None, None, CONFIG, log_step_count_steps=None)
         model = tf.estimator.Estimator(mtflms.wrap_model_fn(model_fn, swap) if entry == 0 else model_fn, config=config)
         model = mtflms.wrap_estimator(model, swap) if entry == 1 else model
-        model.train(lambda: _dataset(recipe), [mtflms.SwapHook(swap)] * (entry == 2))
+        # In a step that finds the input at its end, stock too may run the updates that need no batch.
+        model.train(lambda: _dataset(recipe), [mtflms.SwapHook(swap)] * (entry == 2), STEPS)
         tf.summary.FileWriterCache.clear()
     run.has_summaries = False
     return run
