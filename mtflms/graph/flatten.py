@@ -75,6 +75,7 @@ class Flattener:
         self._truth: dict[str, bool] = {}
         self._zeros: set[str] = set()
         self._dead: set[str] = set()  # Nodes, and the untaken outputs of a Switch.
+        self._idle_triggers: set[str] = set()
         read = {name for node in nodes for name in data_inputs(node)}
         self._partly_read = {  # Such a node may be there for the effects behind its other inputs.
             node.name
@@ -99,6 +100,14 @@ class Flattener:
         self.nodes[node.name] = node
 
     def add(self, node: Any) -> None:
+        if self._idle_triggers:
+            node.input[:] = [name for name in node.input if node_name(name) not in self._idle_triggers]
+        if node.op == "ControlTrigger" and any(map(self.is_dead, node.input)):
+            # It fires after a branch that is not taken too. A loop's gradient has one for what a branch stacks up.
+            node.input[:] = [name for name in node.input if not self.is_dead(name)]
+            if not node.input:
+                self._idle_triggers.add(node.name)
+                return
         inputs, after = [self.tensor(name) for name in data_inputs(node)], control_inputs(node)
         if self._dead and self._is_untaken(node, inputs, after):
             self._dead.add(node.name)

@@ -8,7 +8,8 @@ from tests.generated.trials import differences
 from tests.generated.ways import WAYS, Run
 
 SEEDS = range(24)
-RUNS = fuzz.runs_of(SEEDS, count=2)
+FOUND_FAULTS = [(187, "session"), (967, "session")]  # A loop that is planned twice; one with a known branch inside.
+RUNS = [*fuzz.runs_of(SEEDS, count=2), *FOUND_FAULTS]
 
 
 @pytest.fixture(scope="module")

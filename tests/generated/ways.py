@@ -20,6 +20,7 @@ from tests.generated.recipes import STEPS
 from tests.generated.training import Training, behaviour_of
 from tests.graph.models import on_cards
 
+_MOST_MIB = 400  # Of the card's 512.
 CONFIG = with_exact_chunks(on_cards("0"))
 
 
@@ -53,9 +54,9 @@ class Budget:
                 return fits()
             except mtflms.DoesNotFitError as error:
                 smallest = re.search(r"budget='(\d+)MiB'", str(error))
-                if not smallest or int(smallest[1]) * MIB <= self.bytes:
+                if not smallest or not self.bytes < int(smallest[1]) * MIB <= _MOST_MIB * MIB:
                     raise
-                self.bytes = int(int(smallest[1]) * MIB * self._recipe.room)
+                self.bytes = int(min(int(smallest[1]) * self._recipe.room, _MOST_MIB) * MIB)
 
 
 def _specs(recipe):
