@@ -92,15 +92,19 @@ def _is_seen_changing(program: Program, users: Mapping[int, list[int]], variable
     The view shows the new value, as a moving average of the weights expects. A copy of it would show the old one.
     """
     ops, behind = program.ops, program.effects_behind
-    writers = [behind[index] for index in users.get(variable, ()) if variable in ops[index].writes]
-    shown = [variable] if writers and program.tensors[variable].dtype != "resource" else []
+    writer = next((index for index in users.get(variable, ()) if variable in ops[index].writes), None)
+    if writer is None or program.tensors[variable].dtype == "resource":
+        return False
+
+    def waits(index: int) -> bool:
+        return not behind[writer] & ~behind[index]
+
+    shown = [variable]
     for tensor in shown:
         for index in users.get(tensor, ()):
             op = ops[index]
-            waits = [
-                own for own in (behind[index], behind[program.tensors[tensor].op]) if own & writers[0] == writers[0]
-            ]
-            if len(waits) == 1 and variable not in op.writes and op.type != "Identity":
+            is_reader = variable not in op.writes and op.type != "Identity"
+            if is_reader and waits(index) and not waits(program.tensors[tensor].op):
                 return True
             if program.is_view[index]:
                 shown += [output for output in op.outputs if program.tensors[output].view_of == tensor]

@@ -12,7 +12,18 @@ from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
 from mtflms.core.estimates import worst_order_bytes
 from mtflms.core.program import HOST, NONE, Loop, Op, Program, Tensor, Work
 from mtflms.graph import collective_names, collectives, unread, walk
-from mtflms.graph.op_facts import BRANCHES, CALLS, CASES, MERGES, SWITCHES, VARIABLES, WHILES, Operand, Shape
+from mtflms.graph.op_facts import (
+    BRANCHES,
+    CALLS,
+    CASES,
+    MERGES,
+    RUNS_A_FUNCTION,
+    SWITCHES,
+    VARIABLES,
+    WHILES,
+    Operand,
+    Shape,
+)
 from mtflms.graph.reader import Builder, Context, Reading, Site
 from mtflms.graph.shapes import infer_shapes, static_shape
 from mtflms.graph.step import Step
@@ -66,7 +77,7 @@ def _add_members(builder: Builder, frame: walk.Frame) -> None:
             _add_frame(builder, member)
         elif member.type in WHILES:
             _add_while(builder, member)
-        elif member.type in CALLS | BRANCHES | CASES:
+        elif member.type in RUNS_A_FUNCTION:
             _add_call(builder, member)
         else:
             builder.add(member)
@@ -115,7 +126,6 @@ def _add_frame(builder: Builder, frame: walk.Frame) -> None:
     loop = Loop(reading.program, _trips(body.unordered), tuple(carried), _frame_accumulators(frame, nexts))
     outputs = [(op.outputs[0], card, NONE) for op, card in zip(frame.exits, cards, strict=True)]
     _add_loop(builder, frame.name, frame.enters, inputs, outputs, loop, site)
-    builder.ops[-1] = _with_effects(builder, builder.ops[-1], [loop.body], inputs)
 
 
 def _frame_accumulators(frame: walk.Frame, nexts: list[Any]) -> tuple[tuple[int, int, int], ...]:
@@ -155,7 +165,6 @@ def _add_while(builder: Builder, op: Any) -> None:
         tuple((at, at, output) for output, at in enumerate(carried) if at in sums),
     )
     _add_loop(builder, op.name, [op], inputs, outputs, loop, Site(op, body=reading))
-    builder.ops[-1] = _with_effects(builder, builder.ops[-1], [loop.body], inputs)
 
 
 def _add_call(builder: Builder, op: Any) -> None:
@@ -178,12 +187,11 @@ def _add_call(builder: Builder, op: Any) -> None:
                 builder.context.wrapped_bytes[op.outputs[position].ref()] = size_bytes
                 cards[position] = reading.program.tensors[result].card
     outputs = [(tensor, own, NONE) for tensor, own in zip(op.outputs, cards, strict=True)]
-    _add_loop(builder, op.name, [op], inputs, outputs, Loop(largest.program, 1, ()), Site(op))
-    call = _with_effects(builder, builder.ops[-1], [reading.program for reading in readings], inputs[first:])
-    if call.is_collective:
+    bodies = [reading.program for reading in readings]
+    _add_loop(builder, op.name, [op], inputs, outputs, Loop(largest.program, 1, ()), Site(op), bodies, first)
+    if (call := builder.ops[-1]).is_collective:
         # Horovod puts each allreduce in a `tf.cond`. A call that does little else is left to run beside the chain.
-        call = call._replace(orderable=call.orderable and (call.has_effect or call.work.is_heavy))
-    builder.ops[-1] = call
+        builder.ops[-1] = call._replace(orderable=call.orderable and (call.has_effect or call.work.is_heavy))
 
 
 def _called_by(op: Any) -> list[str]:
@@ -278,6 +286,8 @@ def _add_loop(
     outputs: Sequence[tuple[Any, int, int]],
     loop: Loop,
     site: Site,
+    branches: Sequence[Program] = (),
+    first_argument: int = 0,
 ) -> None:
     """Adds a loop or a call as one op. Each output is (tensor, card, the input that it merely passes on or NONE)."""
     body = loop.body
@@ -294,6 +304,7 @@ def _add_loop(
         name, "Loop", card, tuple(inputs), tuple(t for t in made if builder.tensors[t].op == len(builder.ops)), after
     )
     op = op._replace(orderable=not depth, pure=False)
+    op = _with_effects(builder, op, branches or [body], inputs[first_argument:])
     if site.body is None or depth:
         flops = sum(own.work.amount * trips for _, own, trips in body.all_ops(loop.trips) if own.work.is_heavy)
         touched = sum(own.work.touched_bytes * trips for _, own, trips in body.all_ops(loop.trips))

@@ -218,7 +218,8 @@ class _Plans:
                 return []
             # Ranks match their collectives by name, so one whose step fits must run a twin like the others.
             if outcome.action == "left_alone" and not made["twin"].has_collectives:
-                made["runner"], findings = self._runner_with_no_plan()
+                is_seeded = made["drawing"].counters or made["drawing"].uncounted
+                made["runner"], findings = self._runner_with_no_plan() if is_seeded else (self._stock_runner(), [])
                 return findings
             made["runner"] = source.runner_of(made["twin"], is_planned=True)
             return [_NO_XLA] * made["twin"].loses_xla + self._start(made["drawing"])
