@@ -17,9 +17,9 @@ from benchmarks import card_runs
 from benchmarks.card_child import RunFailedError
 from benchmarks.card_results import DONE, Results
 from benchmarks.card_schedule import Schedule
-from mtflms.cli.cards import SoftwareCards
 from mtflms.errors import ConfigError
 from mtflms.files import quoted_tail
+from mtflms.launcher.software_cards import SoftwareCards
 
 _SECONDS = 470  # With Python's own start, that is within eight minutes.
 _FEWEST_SECONDS = 10

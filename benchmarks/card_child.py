@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
-from mtflms.cli.cards import SoftwareCards
+from mtflms.launcher.software_cards import SoftwareCards
 
 _ROOT = Path(__file__).resolve().parent.parent
 _POLL_SECONDS = 0.02

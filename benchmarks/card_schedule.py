@@ -23,7 +23,7 @@ from benchmarks import card_runs, paired
 from benchmarks.card_child import Child, RunFailedError, Turns, until
 from benchmarks.card_results import DONE, Results, Row
 from benchmarks.workloads import NAMED
-from mtflms.cli.cards import SoftwareCards
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.units import MIB
 
 _WARM_UP_STEPS, _COMPARED_STEPS = 2, 5

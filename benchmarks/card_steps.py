@@ -12,11 +12,11 @@ import mtflms
 from benchmarks import op_timer, trial
 from benchmarks.op_timer import Kernel
 from benchmarks.workloads import NAMED, SELFTESTS
-from mtflms.core.program import HOST, Op, Program, Work
+from mtflms.devices.cards import Card
 from mtflms.graph import gather
-from mtflms.graph.cards import Card
 from mtflms.graph.reader import Reading
 from mtflms.graph.step import Step
+from mtflms.planner.program import HOST, Op, Program, Work
 from mtflms.selftest import model
 
 _LARGE_BYTES = 64 << 10  # Of inputs and outputs together. A smaller op takes about as long as its launch.

@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 import mtflms
 from benchmarks import card_steps
 from benchmarks.op_timer import Input, Kernel, Timer, stand_in
-from mtflms.graph.cards import PeakMeter, open_cards
+from mtflms.devices.cards import PeakMeter, open_cards
 from mtflms.graph.op_facts import TO_CARD, TO_HOST
 from mtflms.graph.session_options import with_exact_chunks
 from mtflms.units import MIB

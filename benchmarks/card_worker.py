@@ -10,8 +10,8 @@ import threading
 import traceback
 
 import mtflms
-from mtflms.cli.cards import SoftwareCards
 from mtflms.compat.removed import prefer_keras_2
+from mtflms.launcher.software_cards import SoftwareCards
 
 
 def _start(cards: SoftwareCards) -> object:

@@ -75,8 +75,8 @@ def child() -> None:
     softgpu.install([int(sys.argv[1])])
     import tensorflow.compat.v1 as tf
 
+    from mtflms.frontends.estimator import EXTRA_TRAINING_HOOKS
     from mtflms.graph.step import Step
-    from mtflms.integrations.estimator import EXTRA_TRAINING_HOOKS
     from mtflms.verify import repeatable
 
     losses: list[float] = []

@@ -17,7 +17,7 @@ import tensorflow.compat.v1 as tf
 
 import mtflms
 from mtflms import softgpu
-from mtflms.integrations import journal
+from mtflms.runtime import journal
 from mtflms.units import MIB
 
 CARD_MIB = 32

@@ -139,7 +139,7 @@ def _step_seconds(command: list[str], on_cards: dict[str, Any]) -> float:
 
         import tensorflow.compat.v1 as tf
 
-        from mtflms.integrations.estimator import EXTRA_TRAINING_HOOKS
+        from mtflms.frontends.estimator import EXTRA_TRAINING_HOOKS
 
         class Hook(tf.train.SessionRunHook):
             def before_run(self, run_context: Any) -> None:
@@ -191,7 +191,7 @@ def plan_costs() -> Iterator[list[str]]:
     """CPU time after the imports, for T5-base at a batch of 128. The build is `mtflms t5`, ended when its graph is."""
 
     def stop_when_built() -> None:
-        from mtflms.integrations.estimator import EXTRA_TRAINING_HOOKS
+        from mtflms.frontends.estimator import EXTRA_TRAINING_HOOKS
 
         EXTRA_TRAINING_HOOKS.append(lambda spec, batch_size: sys.exit(0))
 

@@ -13,13 +13,13 @@ from benchmarks import card_steps
 from benchmarks.card_results import COSTS_FORMAT
 from benchmarks.op_timer import Kernel
 from benchmarks.workloads import NAMED, SELFTESTS
-from mtflms.core import fit
-from mtflms.core.costs import Costs, Link, Roofline
-from mtflms.core.planner import NoRoomError
-from mtflms.core.program import Work
-from mtflms.core.search import Room
 from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError
 from mtflms.files import read_text
+from mtflms.planner import fit
+from mtflms.planner.costs import Costs, Link, Roofline
+from mtflms.planner.planner import NoRoomError
+from mtflms.planner.program import Work
+from mtflms.planner.search import Room
 from mtflms.units import MIB
 
 RECORDINGS = Path(__file__).with_name("recordings")

@@ -17,7 +17,7 @@ from benchmarks import commands, endurance, plot, workloads
 from benchmarks.trial import COMPARED_STEPS, LARGE_MIB, LINKS, Trial, cards_of, race
 from benchmarks.workloads import MINI, NAMED, Workload
 from mtflms import softgpu
-from mtflms.core import fit
+from mtflms.planner import fit
 from mtflms.units import MIB
 
 TABLES = ("frontier", "fits", "shapes", "state", "whole", "large", "flat", "kills", "growth")

@@ -16,10 +16,10 @@ from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError, PlacementEr
 from mtflms.version import __version__
 
 if TYPE_CHECKING:
-    from mtflms.integrations.enable import enable
-    from mtflms.integrations.estimator import wrap_estimator, wrap_model_fn
-    from mtflms.integrations.hooks import PlacementHook, SwapHook
-    from mtflms.integrations.session import rewrite
+    from mtflms.frontends.enable import enable
+    from mtflms.frontends.estimator import wrap_estimator, wrap_model_fn
+    from mtflms.frontends.hooks import PlacementHook, SwapHook
+    from mtflms.frontends.session import rewrite
 
 __all__ = [
     "ConfigError",
@@ -52,7 +52,7 @@ _NEEDS_TENSORFLOW = {
 def __getattr__(name: str) -> Any:
     if name not in _NEEDS_TENSORFLOW:
         raise AttributeError(f"module 'mtflms' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"mtflms.integrations.{_NEEDS_TENSORFLOW[name]}"), name)
+    return getattr(importlib.import_module(f"mtflms.frontends.{_NEEDS_TENSORFLOW[name]}"), name)
 
 
 def train_model(estimator: Any, *args: Any, **kwargs: Any) -> None:

@@ -13,10 +13,11 @@ import tensorflow as tf
 
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding
+from mtflms.frontends import first_batch
+from mtflms.frontends.hooks import JobHook, plan_graph
 from mtflms.graph import strategies
-from mtflms.graph.limits import Limits, Rule
-from mtflms.integrations import first_batch, journal
-from mtflms.integrations.hooks import JobHook, plan_graph
+from mtflms.graph.ibm_options import Limits, Rule
+from mtflms.runtime import journal
 
 __all__ = ["LMS", "LMSKerasCallback", "LMSSessionRunHook"]
 

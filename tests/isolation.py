@@ -2,7 +2,7 @@
 
 import gin
 
-from mtflms.integrations import journal
+from mtflms.runtime import journal
 
 
 def forget_other_runs():

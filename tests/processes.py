@@ -13,7 +13,7 @@ TIME_LIMIT_SECONDS = 900
 
 _RESULT = "result of the child: "
 _PRELUDE = """\
-from mtflms.cli.cards import SoftwareCards
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.compat.removed import prefer_keras_2
 prefer_keras_2()
 SoftwareCards.from_flags({cards!r}, {link!r}).install()

@@ -50,7 +50,7 @@ def _names(module):
 
 def _bindings():
     mtflms.compat.install()
-    from mtflms.integrations.t5 import task, vocabulary  # noqa: F401
+    from mtflms.frontends.t5 import task, vocabulary  # noqa: F401
 
     for name, own in sorted(gin.config._REGISTRY.items()):
         if getattr(own.wrapped, "__module__", "").startswith("mtflms"):

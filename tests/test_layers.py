@@ -10,25 +10,32 @@ import pytest
 from tests.processes import ROOT
 
 PACKAGE = ROOT / "mtflms"
-BASE = {"errors", "files", "findings", "redaction", "secret_names", "secret_syntax", "units", "version"}
-BELOW_INTEGRATIONS = {"config", "compat", "core", "doctor", "graph", "placement", "report"}
+BASE = {"errors", "files", "findings", "patches", "redaction", "secret_names", "secret_syntax", "units", "version"}
+PLAIN = BASE | {"compat", "config", "doctor", "planner", "report"}
+PIPELINE = PLAIN | {"graph", "devices", "placement", "pipeline"}
+WAYS_IN = PIPELINE | {"runtime", "gin_support", "frontends"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, BASE),
     "config": BASE,
     "softgpu": set(),
-    "core": BASE,
+    "planner": BASE,
     "compat": BASE,
+    "gin_support": BASE,
     "doctor": BASE | {"report"},
-    "report": BASE | {"core"},
-    "graph": BASE | {"config", "core"},
-    "placement": BASE | {"core", "graph", "report"},
-    "tflms": BASE | BELOW_INTEGRATIONS | {"integrations"},
-    "tune": BASE | BELOW_INTEGRATIONS | {"integrations"},
+    "report": BASE | {"planner"},
+    "graph": BASE | {"config", "planner", "devices"},
+    "devices": BASE | {"config", "doctor", "planner", "graph"},
+    "placement": BASE | {"planner", "graph", "devices", "report"},
+    "pipeline": PIPELINE | {"frontends"},
+    "runtime": PIPELINE | {"frontends"},
+    "frontends": WAYS_IN,
+    "tflms": WAYS_IN,
+    "launcher": WAYS_IN | {"softgpu"},
+    "tune": WAYS_IN | {"launcher"},
     "convert": BASE | {"compat"},
-    "integrations": BASE | BELOW_INTEGRATIONS,
-    "verify": BASE | BELOW_INTEGRATIONS | {"integrations"},
-    "selftest": BASE | BELOW_INTEGRATIONS | {"integrations"},
-    "__init__": BASE | {"compat", "config", "integrations"},
+    "verify": WAYS_IN,
+    "selftest": WAYS_IN,
+    "__init__": BASE | {"compat", "config", "frontends"},
     "__main__": {"cli"},
 }
 TENSORFLOW = {"tensorflow", "tensorflow_estimator", "tensorflow_text", "keras", "mesh_tensorflow", "t5", "seqio"}
@@ -55,11 +62,11 @@ def imports_of(layer):
 
 def test_every_form_of_import_is_seen():
     source = "import a.b\nfrom mtflms import cli\ndef f():\n    from ..graph import walk\n    from . import order"
-    assert set(imports_in(source, ("mtflms", "core"))) == {
+    assert set(imports_in(source, ("mtflms", "planner"))) == {
         "a.b",
         "mtflms.cli",
         "mtflms.graph.walk",
-        "mtflms.core.order",
+        "mtflms.planner.order",
     }
 
 
@@ -75,7 +82,7 @@ def test_a_layer_imports_only_those_below_it(layer):
     ]
 
 
-@pytest.mark.parametrize("layer", ["core", "report", "doctor", *sorted(BASE)])
+@pytest.mark.parametrize("layer", ["planner", "report", "doctor", *sorted(BASE)])
 def test_plain_layers_import_neither_tensorflow_nor_gin(layer):
     assert not [(path, name) for path, name in imports_of(layer) if name[0] in TENSORFLOW | {"gin"}]
 
@@ -85,12 +92,12 @@ def test_private_calls_that_change_an_op_are_in_one_file():
     assert [path.name for path in PACKAGE.rglob("*.py") if calls.search(path.read_text())] == ["surgery.py"]
 
 
-def test_core_needs_only_numpy_and_scipy():
-    assert {name[0] for _, name in imports_of("core")} - sys.stdlib_module_names == {"mtflms", "numpy", "scipy"}
+def test_the_planner_needs_only_numpy_and_scipy():
+    assert {name[0] for _, name in imports_of("planner")} - sys.stdlib_module_names == {"mtflms", "numpy", "scipy"}
 
 
 def test_importing_the_package_and_its_plain_layers_does_not_load_tensorflow():
-    modules = "mtflms, mtflms.cli.main, mtflms.core.fit, mtflms.doctor, mtflms.report.store"
+    modules = "mtflms, mtflms.cli.main, mtflms.planner.fit, mtflms.doctor, mtflms.report.store"
     code = f"import sys, {modules}; mtflms.SwapConfig(); print(*sys.modules)"
     child = subprocess.run(
         [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True, timeout=120

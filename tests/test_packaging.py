@@ -37,7 +37,7 @@ def test_every_file_of_the_package_and_every_preset_ships_and_nothing_else(insta
 
 
 def test_the_installed_package_finds_its_own_presets(installed):
-    code = "from mtflms.integrations import gin_files; print(gin_files.read('models/t5-mini.gin')[0])"
+    code = "from mtflms.gin_support import gin_files; print(gin_files.read('models/t5-mini.gin')[0])"
     done = processes.run([sys.executable, "-B", "-c", code], cwd=installed.parent, env={"PYTHONPATH": installed})
     assert done.expect(0).stdout.strip() == str(installed / "mtflms/gin/models/t5-mini.gin")
 

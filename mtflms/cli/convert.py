@@ -12,10 +12,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import ArgumentParser, unwinding_on_sigterm
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding
+from mtflms.launcher.console import ArgumentParser, unwinding_on_sigterm
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.report.phrases import shell_command
 from mtflms.report.terminal import print_findings
 

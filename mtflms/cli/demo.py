@@ -14,12 +14,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mtflms.cli import demo_task
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import ArgumentParser
-from mtflms.cli.launch import LOG_NAME
 from mtflms.doctor import child, hardware
 from mtflms.errors import ConfigError, MtflmsError
 from mtflms.files import write_atomically
+from mtflms.launcher.console import ArgumentParser
+from mtflms.launcher.launch import LOG_NAME
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.report import store
 from mtflms.units import MIB, format_size, size_to_paste
 

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from mtflms import softgpu
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import ArgumentParser
 from mtflms.doctor import logs, machine, view
 from mtflms.doctor.diagnosis import Diagnosis
 from mtflms.errors import ConfigError
+from mtflms.launcher.console import ArgumentParser
+from mtflms.launcher.software_cards import SoftwareCards
 
 _MAX_TIMEOUT_SECONDS = 86400
 
@@ -69,4 +69,4 @@ def _prelude(cards: SoftwareCards) -> str:
         softgpu.build.built_library()  # Here, so that compiling it does not use up the probe's time.
     except softgpu.UnavailableError as error:
         raise ConfigError(error.problem, error.fix, code="softgpu_unavailable") from None
-    return f"from mtflms.cli.cards import SoftwareCards\n{cards!r}.install()"
+    return f"from mtflms.launcher.software_cards import SoftwareCards\n{cards!r}.install()"

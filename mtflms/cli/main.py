@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 
 from mtflms import redaction
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import ArgumentParser, say
 from mtflms.errors import ConfigError, MtflmsError
+from mtflms.launcher.console import ArgumentParser, say
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.version import __version__
 
 # Each is a module of this package with `main(argv, cards) -> int`, imported only when it is asked for.

@@ -6,9 +6,9 @@ import json
 from collections.abc import Sequence
 
 from mtflms.cli import planning
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import say
 from mtflms.errors import DoesNotFitError, PlacementError
+from mtflms.launcher.console import say
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.report import terminal
 
 _EXAMPLES = """\

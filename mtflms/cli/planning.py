@@ -16,13 +16,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mtflms import compat
-from mtflms.cli import demo_task, launch, run, t5
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import say, unwinding_on_sigterm
+from mtflms.cli import demo_task, run, t5
 from mtflms.cli.flags import Parser
-from mtflms.core.costs import Link
 from mtflms.errors import ConfigError, PlacementError
 from mtflms.files import write_atomically
+from mtflms.launcher import launch
+from mtflms.launcher.console import say, unwinding_on_sigterm
+from mtflms.launcher.software_cards import SoftwareCards
+from mtflms.planner.costs import Link
 from mtflms.tune import forks, machine, models
 from mtflms.tune.command import GIN_KNOBS, Command, Lengths, Setting, scaled_lengths
 from mtflms.tune.machine import Machine
@@ -183,10 +184,10 @@ def _silenced() -> Iterator[None]:
 
 
 def _machine(flags: argparse.Namespace, log: Path | None) -> Machine:
-    from mtflms.tune import here
+    from mtflms.tune import local_machine
 
     if flags.machine is None:
-        target = forks.once(lambda: here.measure(flags.cards), log)
+        target = forks.once(lambda: local_machine.measure(flags.cards), log)
     else:
         target = dataclasses.replace(flags.machine, cards=flags.cards or 1)
     if flags.link:
@@ -198,9 +199,9 @@ def _machine(flags: argparse.Namespace, log: Path | None) -> Machine:
 
 def require_here(wanted: Machine) -> None:
     """Before the search, which takes minutes."""
-    from mtflms.tune import here
+    from mtflms.tune import local_machine
 
-    sizes = forks.once(here.card_sizes, Path(os.devnull))[: wanted.cards]
+    sizes = forks.once(local_machine.card_sizes, Path(os.devnull))[: wanted.cards]
     if len(sizes) < wanted.cards or min(sizes) < wanted.card_bytes:
         found = ", ".join(map(format_size, sizes)) or "none"
         raise ConfigError(

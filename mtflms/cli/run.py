@@ -16,20 +16,21 @@ from unittest import mock
 import gin
 
 from mtflms import doctor
-from mtflms.cli import bert_config, launch, quiet
-from mtflms.cli import program as program_module
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import say
 from mtflms.cli.flags import Parser
-from mtflms.cli.program import Program
 from mtflms.doctor import sidecar
 from mtflms.errors import ConfigError, MtflmsError
 from mtflms.files import report_folder
 from mtflms.findings import Finding
-from mtflms.integrations import failures, gin_loading, gin_state, journal
+from mtflms.gin_support import gin_loading, gin_state
+from mtflms.launcher import bert_config, launch, quiet
+from mtflms.launcher import program as program_module
+from mtflms.launcher.console import say
+from mtflms.launcher.program import Program
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.redaction import redacted
 from mtflms.report import terminal
 from mtflms.report.model import Mode
+from mtflms.runtime import failures, journal
 
 _EXAMPLES = """\
 examples:
@@ -77,9 +78,9 @@ def main(argv: Sequence[str], cards: SoftwareCards) -> int:
     _load_gin(flags.gin_file, flags.gin_param)
     with quiet.start_up_dropped():
         launch.start_tensorflow(cards)
-        from mtflms.cli import ibm_names
         from mtflms.compat import python_keras, tf1
-        from mtflms.integrations import unnamed_devices
+        from mtflms.frontends.mesh import unnamed_devices
+        from mtflms.launcher import ibm_names
 
         use = None if flags.tf1 or flags.tf2 else program.tf1_use()
         if is_tf1 := bool(flags.tf1 or use):
@@ -121,7 +122,7 @@ def _jobs_watched() -> Iterator[list[str]]:
     """Yields a list that gains the report folder of each Estimator or other step. The sidecar follows the latest."""
     from tensorflow_estimator.python.estimator.estimator import Estimator
 
-    from mtflms.integrations import first_batch
+    from mtflms.frontends import first_batch
 
     stock, bindings, pid = Estimator.__init__, gin_state.bindings(), os.getpid()
     report_dirs: list[str] = []
@@ -143,7 +144,7 @@ def _jobs_watched() -> Iterator[list[str]]:
     with (
         contextlib.ExitStack() as watcher,
         mock.patch.object(Estimator, "__init__", init),
-        mock.patch.object(first_batch, "BEFORE_EACH_JOB", [begin]),
+        first_batch.announced_to(begin),
     ):
         yield report_dirs
 

@@ -8,13 +8,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from mtflms.cli import launch, quiet
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import say
 from mtflms.cli.flags import Parser
 from mtflms.doctor import hardware
 from mtflms.errors import ConfigError
-from mtflms.integrations import journal
+from mtflms.launcher import launch, quiet
+from mtflms.launcher.console import say
+from mtflms.launcher.software_cards import SoftwareCards
+from mtflms.runtime import journal
 from mtflms.units import MIB, parse_size
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from absl import app, flags
 
 from mtflms import compat
-from mtflms.cli import launch, quiet
-from mtflms.cli.cards import SoftwareCards
 from mtflms.errors import ConfigError
-from mtflms.integrations import gin_files, gin_loading
+from mtflms.gin_support import gin_files, gin_loading
+from mtflms.launcher import launch, quiet
+from mtflms.launcher.software_cards import SoftwareCards
 
 _STOCK_MODEL_DIR = "/tmp/transformer_standalone"
 _HELP = """\
@@ -111,7 +111,7 @@ def _bad_flag(error: flags.Error) -> ConfigError:
 
 
 def _run(this: launch.Launch, argv: list[str]) -> None:
-    from mtflms.integrations.t5 import command
+    from mtflms.frontends.t5 import command
 
     quiet.drop_absl_handler()
     # As under `python -m`, but last, so that a folder here cannot shadow a package.

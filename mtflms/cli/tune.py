@@ -9,9 +9,9 @@ import shlex
 from collections.abc import Sequence
 
 from mtflms.cli import planning
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import say
 from mtflms.errors import ConfigError, PlacementError
+from mtflms.launcher.console import say
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.report import phrases, terminal
 from mtflms.tune.machine import Machine
 

@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mtflms.cli import run
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import say, unwinding_on_sigterm
 from mtflms.cli.flags import Parser
 from mtflms.errors import ConfigError, MtflmsError
 from mtflms.files import quoted_tail
+from mtflms.launcher.console import say, unwinding_on_sigterm
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.units import format_size
 from mtflms.verify import comparison
 from mtflms.verify.record import Record, Side, Trial

@@ -7,17 +7,18 @@ import json
 import sys
 from pathlib import Path
 
-from mtflms.cli import launch, run, t5
-from mtflms.cli.cards import SoftwareCards
-from mtflms.cli.console import say
+from mtflms.cli import run, t5
 from mtflms.errors import MtflmsError
+from mtflms.launcher import launch
+from mtflms.launcher.console import say
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.verify.record import Record, Trial
 
 
 def main(trial: Trial) -> int:
     try:
         launch.start_tensorflow(SoftwareCards(**trial.cards))
-        from mtflms.integrations.scratch import Scratch
+        from mtflms.launcher.scratch import Scratch
         from mtflms.verify import recording
 
         args = Scratch(Path(trial.folder, "dirs")).take_over(trial.command, trial.args)

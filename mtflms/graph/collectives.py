@@ -9,11 +9,11 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.core.program import HOST
 from mtflms.graph import surgery
 from mtflms.graph.op_facts import MERGES, SWITCHES, Shape
 from mtflms.graph.placer import Placer
 from mtflms.graph.shapes import static_shape
+from mtflms.planner.program import HOST
 
 BROADCAST = "HorovodBroadcast"
 FUSION_SETTING = "HOROVOD_FUSION_THRESHOLD"

@@ -9,18 +9,19 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from mtflms.config import SwapConfig
-from mtflms.core.costs import ASSUMED_LINK, ASSUMED_ROOFLINE, Costs, Link
+from mtflms.devices import calibration
+from mtflms.devices.cards import Card
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding, gin_flag
-from mtflms.graph import calibration, shapes, walk
-from mtflms.graph.cards import Card
+from mtflms.graph import shapes, walk
 from mtflms.graph.convolutions import Backend
-from mtflms.graph.limits import Limits
+from mtflms.graph.ibm_options import Limits
 from mtflms.graph.loops import read_step
 from mtflms.graph.op_facts import Shape
 from mtflms.graph.placer import Placer
 from mtflms.graph.reader import Context, Reading
 from mtflms.graph.step import Step
+from mtflms.planner.costs import ASSUMED_LINK, ASSUMED_ROOFLINE, Costs, Link
 
 
 def read(

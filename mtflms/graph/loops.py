@@ -9,8 +9,6 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
 
-from mtflms.core.estimates import worst_order_bytes
-from mtflms.core.program import HOST, NONE, Loop, Op, Program, Tensor, Work
 from mtflms.graph import collective_names, collectives, unread, walk
 from mtflms.graph.op_facts import (
     BRANCHES,
@@ -27,6 +25,8 @@ from mtflms.graph.op_facts import (
 from mtflms.graph.reader import Builder, Context, Reading, Site
 from mtflms.graph.shapes import infer_shapes, static_shape
 from mtflms.graph.step import Step
+from mtflms.planner.estimates import worst_order_bytes
+from mtflms.planner.program import HOST, NONE, Loop, Op, Program, Tensor, Work
 
 _GROWING = ("StackPush", "TensorArrayWrite", "TensorListPushBack", "TensorListSetItem")
 _SUMS = ("Add", "AddV2")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.core.program import Work
 from mtflms.graph.convolutions import Backend, Convolution, product_temporaries, temporaries
+from mtflms.planner.program import Work
 
 Shape = tuple[int, ...]
 

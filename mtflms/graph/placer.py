@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.core.program import HOST
 from mtflms.graph.kernels import gpu_kernel, signature
 from mtflms.graph.op_facts import RUNS_A_FUNCTION
+from mtflms.planner.program import HOST
 
 _RESOURCE = tf.resource.as_datatype_enum
 

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.core.program import HOST, NONE, RECEIVE, Op, Program, Tensor, Work
 from mtflms.graph import walk
 from mtflms.graph.convolutions import Backend
+from mtflms.graph.ibm_options import Limits
 from mtflms.graph.kernels import gpu_kernel, signature
-from mtflms.graph.limits import Limits
 from mtflms.graph.op_facts import MERGES, SWITCHES, VARIABLES, Operand, Shape, viewed_input, work_of
 from mtflms.graph.placer import Placer
 from mtflms.graph.shapes import static_shape
+from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program, Tensor, Work
 
 _EXCLUDED = "SwapConfig.exclude has"
 _ALIGNMENT = 256  # The allocator rounds every request up to this.

@@ -7,12 +7,12 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mtflms.core.edits import Edits, NewOp
-from mtflms.core.program import HOST
 from mtflms.graph import surgery, walk
 from mtflms.graph.op_facts import TO_CARD, TO_HOST
 from mtflms.graph.reader import Reading
 from mtflms.graph.rehoming import rehome_variables
+from mtflms.planner.edits import Edits, NewOp
+from mtflms.planner.program import HOST
 
 _COPIES = {"to_host": TO_HOST, "to_card": TO_CARD}
 

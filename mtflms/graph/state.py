@@ -9,12 +9,12 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager.context import anonymous_name
 
-from mtflms.core.program import HOST, NONE
-from mtflms.core.state import Origin, Streamed
 from mtflms.graph import surgery, walk
 from mtflms.graph.op_facts import VARIABLES
 from mtflms.graph.placer import Placer
 from mtflms.graph.reader import Reading, Site
+from mtflms.planner.program import HOST, NONE
+from mtflms.planner.state import Origin, Streamed
 
 
 def move_state(reading: Reading, streamed: Streamed, placer: Placer, step_ops: Collection[Any]) -> Reading:

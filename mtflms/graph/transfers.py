@@ -12,10 +12,10 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.core.program import HOST
 from mtflms.graph import collectives, surgery, walk
 from mtflms.graph.op_facts import TO_CARD, VARIABLES
 from mtflms.graph.placer import Placer
+from mtflms.planner.program import HOST
 
 _MOVERS = frozenset({"Cast", "Split", "SplitV", "Slice", "ConcatV2", "Pack", "Unpack", "Reshape", "Transpose"})
 _SOURCES = VARIABLES | {"RestoreV2", collectives.BROADCAST}

@@ -6,13 +6,13 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from mtflms.core.program import HOST, Program
+from mtflms.devices.cards import Card
 from mtflms.findings import Finding, gin_flag
 from mtflms.graph import walk
-from mtflms.graph.cards import Card
 from mtflms.graph.op_facts import TO_CARD, TO_HOST, VARIABLES
 from mtflms.graph.placer import card_named
 from mtflms.graph.rewriter import Applied
+from mtflms.planner.program import HOST, Program
 from mtflms.report.model import Device
 from mtflms.units import format_size, size_to_paste
 

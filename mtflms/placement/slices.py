@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from mtflms.devices.cards import Card
+from mtflms.devices.tasks import task_of
 from mtflms.findings import Finding
-from mtflms.graph.cards import Card
 from mtflms.graph.placer import card_named
-from mtflms.graph.tasks import task_of
 
 
 def slice_findings(lowering: Any, cards: Sequence[Card]) -> list[Finding]:

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from mtflms.core.program import HOST, RECEIVE, Op
+from mtflms.devices.cards import Card
 from mtflms.findings import Finding
 from mtflms.graph import walk
-from mtflms.graph.cards import Card
 from mtflms.graph.kernels import gpu_kernel, has_any_gpu_kernel
 from mtflms.graph.op_facts import VARIABLES
 from mtflms.graph.placer import Placer
 from mtflms.graph.reader import Reading
+from mtflms.planner.program import HOST, RECEIVE, Op
 from mtflms.report.model import Placement, Work
 from mtflms.report.scopes import layer_of
 from mtflms.units import format_size

@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mtflms.core.bound import Bound, lower_bound
-from mtflms.core.costs import Roofline
-from mtflms.core.estimates import Profile, stock_profile
-from mtflms.core.planner import Plan
-from mtflms.core.program import HOST, NONE, RECEIVE, Op, Program
-from mtflms.core.recompute import activation_peak
-from mtflms.core.simulate import expected_usage
+from mtflms.planner.bound import Bound, lower_bound
+from mtflms.planner.costs import Roofline
+from mtflms.planner.estimates import Profile, stock_profile
+from mtflms.planner.planner import Plan
+from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program
+from mtflms.planner.recompute import activation_peak
+from mtflms.planner.simulate import expected_usage
 from mtflms.report.model import Device, Span, TensorRow, Timing
 from mtflms.report.scopes import layer_of
 

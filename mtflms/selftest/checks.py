@@ -11,14 +11,15 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtflms.config import PlacementConfig, SwapConfig
-from mtflms.core.fit import MARGIN_SHARE
+from mtflms.devices import calibration, cards, probes
+from mtflms.devices.cards import Card
 from mtflms.errors import ConfigError, MtflmsError
-from mtflms.graph import calibration, cards, probes, session_options
-from mtflms.graph.cards import Card
-from mtflms.integrations import journal, recovery
-from mtflms.integrations.no_card import require_a_card
-from mtflms.integrations.session import rewrite
+from mtflms.frontends.session import rewrite
+from mtflms.graph import session_options
+from mtflms.planner.fit import MARGIN_SHARE
 from mtflms.redaction import redacted
+from mtflms.runtime import journal, recovery
+from mtflms.runtime.no_card import require_a_card
 from mtflms.selftest import model
 from mtflms.units import format_size, size_to_paste
 

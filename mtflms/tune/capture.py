@@ -15,16 +15,16 @@ from dataclasses import dataclass
 import tensorflow.compat.v1 as tf
 
 from mtflms.config import SwapConfig
-from mtflms.core.program import Program
+from mtflms.devices.cards import Card
+from mtflms.devices.host_memory import HostMemory
 from mtflms.errors import ConfigError
 from mtflms.graph import gather
-from mtflms.graph.cards import Card
 from mtflms.graph.kernels import has_any_gpu_kernel
-from mtflms.integrations import journal
-from mtflms.integrations.host_memory import HostMemory
-from mtflms.integrations.job import Job
 from mtflms.placement import work
+from mtflms.planner.program import Program
 from mtflms.report.model import Report
+from mtflms.runtime import journal
+from mtflms.runtime.job import Job
 from mtflms.tune.command import Facts, Setting
 from mtflms.tune.machine import Machine
 

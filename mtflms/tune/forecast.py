@@ -6,14 +6,14 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from mtflms.core import fit
-from mtflms.core.costs import Costs, Link
-from mtflms.core.estimates import stock_profile, worst_order_bytes
-from mtflms.core.planner import NoRoomError
-from mtflms.core.program import HOST, RECEIVE, Program
-from mtflms.core.search import Room
 from mtflms.errors import DoesNotFitError
 from mtflms.findings import Finding, gin_flag
+from mtflms.planner import fit
+from mtflms.planner.costs import Costs, Link
+from mtflms.planner.estimates import stock_profile, worst_order_bytes
+from mtflms.planner.planner import NoRoomError
+from mtflms.planner.program import HOST, RECEIVE, Program
+from mtflms.planner.search import Room
 from mtflms.report import describe
 from mtflms.report.model import Device, Report
 from mtflms.tune.capture import Capture

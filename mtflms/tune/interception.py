@@ -21,11 +21,13 @@ from tensorflow_estimator.python.estimator import estimator as estimator_lib
 from mtflms.compat.imports import when_imported
 from mtflms.errors import ConfigError, MtflmsError
 from mtflms.files import read_text
+from mtflms.frontends import first_batch
+from mtflms.frontends.estimator import EXTRA_TRAINING_HOOKS
+from mtflms.frontends.mesh import unnamed_devices
 from mtflms.graph import function_twins
-from mtflms.integrations import first_batch, mesh_cards, no_card, unnamed_devices
-from mtflms.integrations.estimator import EXTRA_TRAINING_HOOKS
-from mtflms.integrations.job import Job
-from mtflms.integrations.scratch import Scratch
+from mtflms.launcher.scratch import Scratch
+from mtflms.runtime import mesh_cards, no_card
+from mtflms.runtime.job import Job
 from mtflms.tune.capture import card_name, not_training
 from mtflms.tune.command import BATCH_FLAGS, LENGTH_FLAGS, Command, Facts, Knobs, Setting, as_lengths
 
@@ -166,7 +168,7 @@ class Interception:
 
 
 def _mesh_facts(utils: Any, arguments: dict[str, Any]) -> Facts | None:
-    from mtflms.integrations import mesh_model
+    from mtflms.frontends.mesh import mesh_model
 
     mtf, lengths, layout = utils.mtf, arguments["sequence_length"], arguments["layout_rules"]
     if not isinstance(lengths, dict):

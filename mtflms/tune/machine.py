@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mtflms.core.costs import ASSUMED_ROOFLINE, Costs, Link, Roofline
 from mtflms.errors import ConfigError
+from mtflms.planner.costs import ASSUMED_ROOFLINE, Costs, Link, Roofline
 from mtflms.units import MIB, parse_size
 
 _SPEEDS_FOR_A_SIZE = "v100-16g"

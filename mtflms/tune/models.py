@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mtflms.errors import ConfigError
 from mtflms.files import write_atomically
-from mtflms.integrations.gin_files import PRESETS
+from mtflms.gin_support.gin_files import PRESETS
 from mtflms.tune.command import GIN_KNOBS, Command, Knobs
 
 T5_LENGTHS = (("inputs", 512), ("targets", 128))  # As in finetune.gin.

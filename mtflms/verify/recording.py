@@ -14,14 +14,15 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 from tensorflow_estimator.python.estimator.estimator import Estimator
 
+from mtflms.devices import cards
 from mtflms.errors import ConfigError
 from mtflms.findings import gin_flag
-from mtflms.graph import cards, sessions
+from mtflms.frontends.estimator import EXTRA_TRAINING_HOOKS
+from mtflms.graph import sessions
 from mtflms.graph.op_facts import VARIABLES
 from mtflms.graph.session_options import copy_of
 from mtflms.graph.step import Step
-from mtflms.integrations.estimator import EXTRA_TRAINING_HOOKS
-from mtflms.integrations.job import Job
+from mtflms.runtime.job import Job
 from mtflms.units import MIB
 from mtflms.verify import repeatable
 from mtflms.verify.comparison import norm

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from mtflms.cli.bert_config import cleaned
 from mtflms.errors import ConfigError
+from mtflms.launcher.bert_config import cleaned
 
 TEXT = '{\r\n  "name": "café",\r\n  "hidden_size": 32\r\n}\r\n\r\n'
 

@@ -26,7 +26,7 @@ HIDDEN = ("native news", "that goes on", "cuDNN factory", "python worry", "old a
 
 def launch(folder, *bodies, verbose=False):
     body = textwrap.indent("".join(map(textwrap.dedent, bodies)), "    ")
-    head = "import logging, os, sys, warnings\nfrom mtflms.cli.launch import launched\n"
+    head = "import logging, os, sys, warnings\nfrom mtflms.launcher.launch import launched\n"
     return processes.run_python(f"{head}with launched(sys.argv[1], {verbose}):\n{body}", folder)
 
 
@@ -72,7 +72,7 @@ def test_no_secret_reaches_the_terminal_the_log_or_the_report(tmp_path):
     (tmp_path / "a.gin").write_text("login.password = %WORD")
     body = """
         import gin
-        from mtflms.cli.launch import gin_loading, load_gin
+        from mtflms.launcher.launch import gin_loading, load_gin
         login = gin.configurable("login")(lambda password=None: password)
         load_gin(gin_loading.Loader(), [sys.argv[1] + "/a.gin"], [sys.argv[4].partition("=")[2]])
         given = f"{sys.argv[3]} {os.environ['HF_TOKEN']}"
@@ -82,7 +82,7 @@ def test_no_secret_reaches_the_terminal_the_log_or_the_report(tmp_path):
     """
     program = tmp_path / "program.py"
     program.write_text(
-        "import logging, os, sys\nfrom mtflms.cli.launch import launched\nfrom mtflms import MtflmsError\n"
+        "import logging, os, sys\nfrom mtflms.launcher.launch import launched\nfrom mtflms import MtflmsError\n"
         f"try:\n  with launched(sys.argv[1], False):{body}\nexcept MtflmsError as error:\n  sys.exit(str(error))"
     )
     args = ["--password", "MADEUP1", "--gin_param=WORD='MADEUP2'", "--max_tokens=7"]
@@ -121,7 +121,7 @@ def test_a_command_that_was_copied_from_a_report_does_not_run(capsys):
 def test_a_terminal_gets_a_bar():
     code = """
 import types
-from mtflms.cli.progress import ProgressHook
+from mtflms.launcher.progress import ProgressHook
 hook = ProgressHook(None, 4, None, 3)
 for loss in (3.0, 2.0, 1.0):
     hook.after_run(None, types.SimpleNamespace(results=loss))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from mtflms.cli import demo_task
-from mtflms.integrations.gin_files import PRESETS
+from mtflms.gin_support.gin_files import PRESETS
 from tests import processes
 from tests.cli.t5_runs import TINY, params, run_all
 

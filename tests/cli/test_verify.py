@@ -11,7 +11,7 @@ from tests.cli.test_run_programs import PLAIN
 # The kind of fault that a wrong swap-in would be: one op of the backward pass reads another tensor of the same shape.
 BROKEN = f"""
 import runpy
-from mtflms.integrations import swapping
+from mtflms.pipeline import swapping
 
 def apply_edits(reading, *args, stock=swapping.apply_edits, **kwargs):
     applied = stock(reading, *args, **kwargs)

@@ -11,7 +11,7 @@ def _fit():
     import tensorflow as tf
 
     import mtflms
-    from mtflms.integrations import journal
+    from mtflms.runtime import journal
 
     def losses():
         tf.keras.utils.set_random_seed(0)

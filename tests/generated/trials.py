@@ -14,7 +14,7 @@ import gin
 import numpy as np
 
 import mtflms
-from mtflms.integrations import journal
+from mtflms.runtime import journal
 from tests.generated import recipes
 from tests.generated.ways import WAYS, Budget
 

@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 import mtflms
 from mtflms import softgpu
-from mtflms.integrations import journal
+from mtflms.runtime import journal
 from tests.graph.runs import LARGE, SMALL, STEPS, counters, summary
 
 BATCH, WIDTH, LAYERS = 4096, 64, 8  # An activation takes 1 MiB.

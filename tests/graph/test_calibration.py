@@ -7,7 +7,7 @@ from unittest import mock
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph import calibration, cards, probes
+from mtflms.devices import calibration, cards, probes
 from tests.graph import models
 from tests.graph.child import Child
 

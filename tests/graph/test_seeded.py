@@ -6,7 +6,7 @@ import tensorflow as tf2
 import tensorflow.compat.v1 as tf
 
 import mtflms
-from mtflms.integrations import journal
+from mtflms.runtime import journal
 from tests.graph import models, runs
 from tests.graph.child import Child
 

@@ -49,11 +49,11 @@ def cases(other):
 
     import mtflms
     from benchmarks.trial import make_reference
+    from mtflms.devices import cards, host_memory, tasks
     from mtflms.doctor import host
-    from mtflms.graph import cards, tasks
     from mtflms.graph.session_options import with_exact_chunks
-    from mtflms.integrations import host_memory, journal
     from mtflms.placement.slices import slice_findings
+    from mtflms.runtime import journal
     from tests.graph import child, runs, transformers
 
     def both_counters(card):

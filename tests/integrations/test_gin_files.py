@@ -8,7 +8,7 @@ import pytest
 from gin import config as gin_config
 
 from mtflms import ConfigError
-from mtflms.integrations.gin_loading import Loader
+from mtflms.gin_support.gin_loading import Loader
 
 FILES = ["lib/finding/a.gin", "lib/finding/sub/a.gin", "lib/finding/sub/deep/a.gin", "other/finding/sub/a.gin"]
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtflms import ConfigError, SwapConfig
-from mtflms.integrations import gin_checks, gin_state
-from mtflms.integrations.gin_loading import Loader, origin_of
+from mtflms.gin_support import gin_checks, gin_state
+from mtflms.gin_support.gin_loading import Loader, origin_of
 from mtflms.redaction import MASK, of_process, redacted
 
 TEXT = "size = 3\n\nloading_test.job.width = %size\nloading_test.job.label = 'été'\n"

@@ -4,8 +4,8 @@ import tensorflow.compat.v1 as tf
 
 import mtflms
 from mtflms.compat import shims
-from mtflms.integrations.gin_loading import Loader
-from mtflms.integrations.gin_saving import separate_own_bindings
+from mtflms.gin_support.gin_loading import Loader
+from mtflms.gin_support.gin_saving import separate_own_bindings
 from mtflms.redaction import of_process
 
 

@@ -3,10 +3,11 @@
 import gin
 import pytest
 
-from mtflms.cli import launch
-from mtflms.integrations import gin_saving, gin_state, journal
-from mtflms.integrations.gin_loading import Loader
+from mtflms.gin_support import gin_saving, gin_state
+from mtflms.gin_support.gin_loading import Loader
+from mtflms.launcher import launch
 from mtflms.redaction import of_process
+from mtflms.runtime import journal
 from tests.work import lines_run
 
 

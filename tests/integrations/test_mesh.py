@@ -58,7 +58,7 @@ def _notebook(enable_first):
     import t5.models
     from mesh_tensorflow.transformer import utils
 
-    from mtflms.integrations import journal
+    from mtflms.runtime import journal
 
     mtflms.enable()
 

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 import mtflms
 from mtflms import softgpu
-from mtflms.core.costs import ASSUMED_LINK
+from mtflms.devices import host_memory, ranks
+from mtflms.devices.cards import Card
 from mtflms.graph import collectives, walk
-from mtflms.graph.cards import Card
-from mtflms.integrations import host_memory, journal, ranks
-from mtflms.integrations.job import Job
+from mtflms.planner.costs import ASSUMED_LINK
+from mtflms.runtime import journal
+from mtflms.runtime.job import Job
 from mtflms.units import MIB
 from tests import processes
 from tests.graph import models, runs

@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 import mtflms
 from mtflms.graph.session_options import with_exact_chunks
-from mtflms.integrations import recovery
+from mtflms.runtime import recovery
 from tests.graph import models, runs
 from tests.graph.child import Child, refusal
 

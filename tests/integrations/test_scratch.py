@@ -12,7 +12,7 @@ def _try_to_change_a_model_dir():
     from mtflms import compat
 
     compat.install()
-    from mtflms.integrations.scratch import Scratch
+    from mtflms.launcher.scratch import Scratch
 
     given = ["--output_dir=runs/old", "--data_dir=data", "--model-dir", "new"]
     args = Scratch(Path("scratch/dirs")).take_over("run", given)

@@ -9,7 +9,7 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 import mtflms
 from mtflms.graph import session_options, surgery
-from mtflms.integrations import journal
+from mtflms.runtime import journal
 from tests.graph import models, runs, transformers
 from tests.graph.child import Child, refusal
 

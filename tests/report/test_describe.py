@@ -4,8 +4,8 @@ import pytest
 
 from mtflms.report import describe
 from mtflms.report.model import Device
-from tests.core.programs import ROOFLINE
-from tests.core.test_fit import case
+from tests.planner.programs import ROOFLINE
+from tests.planner.test_fit import case
 
 LOOPS = [seed for seed in range(60) if seed % 4 == 2]
 

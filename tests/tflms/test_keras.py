@@ -281,7 +281,7 @@ def own_loop(is_eager=False):
 @child.case
 def looped():
     """It is the last case, since it switches mtflms on for every function."""
-    from mtflms.integrations import journal
+    from mtflms.runtime import journal
 
     stock = models.measured(own_loop)
     lms(14).run()

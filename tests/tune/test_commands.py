@@ -8,7 +8,7 @@ import pytest
 from benchmarks import forked
 from benchmarks.forked import mesh, mtflms
 from mtflms.cli import demo_task, planning
-from mtflms.cli.cards import SoftwareCards
+from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.tune.command import Setting
 from mtflms.units import MIB
 from tests import processes
@@ -188,8 +188,8 @@ def test_with_no_card_here_one_has_to_be_named(runs):
 
 
 def _figures(program):
-    from mtflms.core.costs import ASSUMED_ROOFLINE
-    from mtflms.core.estimates import stock_profile
+    from mtflms.planner.costs import ASSUMED_ROOFLINE
+    from mtflms.planner.estimates import stock_profile
 
     ops = list(program.all_ops())
     return {

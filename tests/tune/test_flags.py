@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mtflms.cli.main import main
-from mtflms.core.program import Work
 from mtflms.errors import ConfigError
+from mtflms.planner.program import Work
 from mtflms.tune import machine, models
 from mtflms.units import MIB
 

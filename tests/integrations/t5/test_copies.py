@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from mtflms.integrations.t5 import copies, tsv
+from mtflms.frontends.t5 import copies, tsv
 from tests import processes
 
 ROWS = 2000
@@ -40,7 +40,7 @@ def _streamed(parts, buffer_rows):
     from mtflms import compat
 
     compat.install()
-    from mtflms.integrations.t5 import task
+    from mtflms.frontends.t5 import task
 
     lines = task.lines_of(copies.Copy(tuple(map(Path, parts)), buffer_rows), is_shuffled=True, seed=1)
     return [line.decode() for line in lines.repeat(2).as_numpy_iterator()]

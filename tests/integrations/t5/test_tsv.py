@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from mtflms.errors import ConfigError
 from mtflms.files import MAX_LINE_CHARACTERS
-from mtflms.integrations.t5 import tsv
-from mtflms.integrations.t5.tsv_bindings import TsvTask
+from mtflms.frontends.t5 import tsv
+from mtflms.frontends.t5.tsv_bindings import TsvTask
 
 PAIRS = [("traduire: été", "summer"), ("two, please", "2")]
 CLEAN = "traduire: été\tsummer\ntwo, please\t2\n"

@@ -1,0 +1,1 @@
+"""Cards, hosts and links: what they have, and how fast they are."""

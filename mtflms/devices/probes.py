@@ -1,0 +1,196 @@
+"""Times a few kernels and copies on a card, within a small share of its memory."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.graph import session_options, surgery
+from mtflms.graph.op_facts import TO_CARD, TO_HOST
+from mtflms.planner.costs import Link, Roofline
+
+_REPEATS = 4
+_RUNS = 3
+_LONG_ENOUGH_SECONDS = 1e-3  # For one kernel or copy, so that its launch is a small part of it.
+_WIDTH = 512
+_WIDEST = 2048
+_PEER_PROBE_BYTES = 64 << 20
+_OVERLAP_SECONDS = 0.05
+_PIECES = 64
+
+
+@contextlib.contextmanager
+def _bench(target: str, config: Any) -> Iterator[Callable[[Any], float]]:
+    """Yields a function that times an op of a scratch graph, in which nothing is optimized away."""
+    config = session_options.copy_of(config)
+    config.allow_soft_placement, config.log_device_placement, config.isolate_session_state = True, False, True
+    config.graph_options.Clear()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
+    config.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.OFF
+    with tf.Graph().as_default() as graph, tf.Session(target, graph, config) as session:
+
+        def seconds(op: Any) -> float:
+            times = []
+            for _ in range(_RUNS + 1):
+                start = time.perf_counter()
+                session.run(op)
+                times.append(time.perf_counter() - start)
+            return statistics.median(times[1:])
+
+        yield seconds
+
+
+def _in_a_row(make: Callable[[], Any], count: int) -> Any:
+    last: list[Any] = []
+    for _ in range(count):
+        with tf.control_dependencies(last):
+            last = [make()]
+    return tf.group(last)
+
+
+def _copy(op_type: str, tensor: Any) -> Any:
+    node = surgery.node_of(op_type, "probe", tensor.device, T=tensor.dtype)
+    return surgery.new_op(tensor.graph, node, [tensor]).outputs[0]
+
+
+def _kernels(rows: int) -> dict[str, tuple[Callable[[Any], Any], float]]:
+    """For each kind of work, a kernel on a float32 [rows, 512] tensor, and its amount of work."""
+    elements, blocks, side = rows * _WIDTH, max(rows // 256, 1), min(rows, 256)
+    # A fast card gets many rows. With narrow matrices its memory, and not its arithmetic, would set a product's time.
+    depth = max(256, min(rows // 16, _WIDEST))
+    width = side if depth == 256 else depth
+
+    def as_blocks(x: Any) -> Any:
+        return tf.reshape(x, [blocks, rows // blocks, 8, _WIDTH // 8])
+
+    def with_gradients(a: Any, b: Any) -> Any:
+        """A training step has each product in three forms, which differ in speed."""
+        product = tf.matmul(a, b)
+        return tf.group(tf.matmul(product, b, transpose_b=True), tf.matmul(a, product, transpose_a=True))
+
+    def matmul(x: Any) -> Any:
+        weights = tf.reshape(x[: depth * width // _WIDTH], [depth, width])
+        return with_gradients(tf.reshape(x[: rows // 2], [-1, depth]), weights)
+
+    def batch_matmul(x: Any) -> Any:
+        return with_gradients(tf.reshape(x[: rows // 4], [-1, side, 64]), tf.reshape(x[: rows // 4], [-1, 64, side]))
+
+    def conv(x: Any) -> Any:
+        return tf.nn.conv2d(tf.reshape(x, [-1, 32, 32, 32]), tf.reshape(x[:18], [3, 3, 32, 32]), 1, "SAME")
+
+    return {
+        "stream": (lambda x: tf.add(x, x), 2 * 4 * elements),
+        "matmul": (matmul, 6 * (elements // 2) * width),
+        "batch_matmul": (batch_matmul, 6 * (elements // 4) * side),
+        "conv": (conv, 2 * elements * 9 * 32),
+        "transpose": (lambda x: tf.transpose(as_blocks(x), [0, 2, 1, 3]), 4 * elements),
+        "scatter": (lambda x: tf.transpose(as_blocks(x), [0, 1, 3, 2]), 4 * elements),
+        "broadcast": (lambda x: as_blocks(x) * tf.reshape(x[:blocks], [blocks, 1, 8, -1]), elements),
+        "reduce": (lambda x: tf.reduce_sum(tf.reshape(x, [-1, 64, _WIDTH]), 1), elements),
+        "exp": (tf.exp, elements),
+        "softmax": (tf.nn.softmax, elements),
+        "compare": (lambda x: tf.greater(x, 0.5), elements),
+        "random": (lambda x: tf.random.uniform(x.shape), elements),
+        "one_hot": (lambda x: tf.one_hot(tf.zeros([rows], tf.int64), _WIDTH), elements),
+    }
+
+
+KINDS = tuple(_kernels(_WIDTH))
+
+
+def measure_roofline(target: str, config: Any, card: str, room_bytes: int) -> tuple[Roofline, bool]:
+    """Also says whether there was room for probes large enough to speak for any model on this card."""
+    with _bench(target, config) as seconds, tf.device(card):
+        tiny = tf.ones([2])
+        launch = max(seconds(_in_a_row(lambda: tiny * tiny, 201)) - seconds(tiny.op), 2e-5) / 200
+
+        def time_of(kernel: Callable[[Any], Any], x: Any, base: float) -> float:
+            return max(seconds(_in_a_row(lambda: kernel(x), _REPEATS)) - base, launch) / _REPEATS
+
+        rows = 64
+        while True:
+            x = tf.fill([rows, _WIDTH], 0.25)
+            base = seconds(x.op)
+            large_enough = time_of(tf.exp, x, base) > max(_LONG_ENOUGH_SECONDS / 4, 20 * launch) and rows >= 2048
+            if large_enough or 4 * (2 * rows * _WIDTH * 4) > room_bytes:
+                break
+            rows *= 2
+        units = {kind: time_of(kernel, x, base) / amount for kind, (kernel, amount) in _kernels(rows).items()}
+    return Roofline(launch, units), large_enough
+
+
+def measure_matmul(target: str, config: Any, card: str, room_bytes: int) -> float:
+    """A quick look at the seconds for one FLOP."""
+    rows = 1 << max(64, min(2048, room_bytes // (16 * _WIDTH))).bit_length() - 1
+    kernel, flops = _kernels(rows)["matmul"]
+    with _bench(target, config) as seconds, tf.device(card):
+        x = tf.fill([rows, _WIDTH], 0.25)
+        return seconds(_in_a_row(lambda: kernel(x), 2)) / 2 / flops
+
+
+def measure_link(target: str, config: Any, cards: Sequence[str], room_bytes: int) -> Link:
+    """All cards copy at once, so that cards on one link each get their share."""
+    with _bench(target, config) as seconds:
+        size_bytes = min(256 << 10, room_bytes // 8 // 4 * 4)
+        while True:
+            sources = []
+            for card in cards:
+                with tf.device(card):
+                    sources.append(tf.raw_ops.Empty(shape=[size_bytes // 4], dtype=tf.float32))
+            sent = [_copy(TO_HOST, source) for source in sources]
+            returned = [_copy(TO_CARD, tensor) for tensor in sent]
+            base, out = (seconds([tensor.op for tensor in tensors]) for tensors in (sources, sent))
+            growth = min(8 * _LONG_ENOUGH_SECONDS / max(out - base, 1e-6), 16, room_bytes / 3 / size_bytes)
+            if growth < 2:
+                break
+            size_bytes *= 1 << int(math.log2(growth))
+        back = seconds([tensor.op for tensor in returned])
+    # A difference of two timings can be lost in their noise, and no link is many times faster one way.
+    out_seconds = max(out - base, out / 8)
+    return Link(size_bytes / out_seconds, size_bytes / max(back - out, out_seconds / 2), "measured")
+
+
+def measure_overlap(target: str, config: Any, card: str, room_bytes: int, link: Link) -> float:
+    """The share of a copy's time that is hidden when kernels run for as long."""
+    rows = max(64, int(min(room_bytes / 8, link.to_host_bytes_per_second * _OVERLAP_SECONDS)) // (4 * _WIDTH))
+    with _bench(target, config) as seconds, tf.device(card):
+        x = tf.fill([rows, _WIDTH], 0.25)
+        base, sent = seconds(x.op), _copy(TO_HOST, x).op
+        copying = max(seconds(sent) - base, 1e-6)
+        count = min(math.ceil(2 * copying / max(seconds(tf.exp(x).op) - base, 1e-6)), 500)
+        kernels = _in_a_row(lambda: tf.exp(x), count)
+        return min(1.0, max(0.0, 1 - (seconds([sent, kernels]) - seconds(kernels)) / copying))
+
+
+def measure_room(target: str, config: Any, card: str, wanted_bytes: int) -> int:
+    """How much of `wanted_bytes` the card holds at once."""
+    elements = -(-wanted_bytes // (4 * _PIECES))
+    with _bench(target, config) as seconds, tf.device(card):
+        pieces: list[Any] = []
+        for _ in range(_PIECES):
+            with tf.control_dependencies(pieces[-1:]):
+                pieces.append(tf.fill([elements], 0.25))
+        try:
+            seconds(tf.identity_n(pieces)[0].op)
+        except tf.errors.ResourceExhaustedError as error:
+            return 4 * elements * [piece.op for piece in pieces].index(error.op)
+    return 4 * elements * _PIECES
+
+
+def measure_peer_link(target: str, config: Any, source: str, destination: str, room_bytes: int) -> float:
+    """The bytes a second from one card to another."""
+    size_bytes = min(_PEER_PROBE_BYTES, room_bytes // 16 * 4)
+    with _bench(target, config) as seconds:
+        with tf.device(source):
+            tensor = tf.raw_ops.Empty(shape=[size_bytes // 4], dtype=tf.float32)
+        with tf.device(destination):
+            copied = tf.identity(tensor)
+        base, total = seconds(tensor.op), seconds(copied.op)
+    return size_bytes / max(total - base, total / 8)

@@ -1,0 +1,137 @@
+"""Wraps an Estimator or its model_fn, so that every mode is planned and checked. Exports and TPU runs stay stock."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.util.function_utils import fn_args
+from tensorflow_estimator.python.estimator.estimator import Estimator
+
+from mtflms.config import PlacementConfig, SwapConfig, checked
+from mtflms.devices import ranks
+from mtflms.errors import ConfigError, MtflmsError
+from mtflms.frontends import rank_cards
+from mtflms.frontends.callers import Caller, calling_estimator
+from mtflms.frontends.hooks import JobHook, step_of
+from mtflms.frontends.model_facts import ModelFacts, hooks_of
+from mtflms.gin_support import gin_saving
+from mtflms.graph import strategies
+from mtflms.graph.session_options import ask_for_exact_chunks_early
+from mtflms.runtime import failures, recovery
+from mtflms.runtime.job import Job
+from mtflms.runtime.no_card import require_a_card
+
+# What a launcher adds to each training run: functions of the spec and the batch size, which return a hook.
+EXTRA_TRAINING_HOOKS: list[Callable[[Any, int | None], Any]] = []
+
+_HOOKS_FIELD = {"train": "training_hooks", "eval": "evaluation_hooks", "infer": "prediction_hooks"}
+
+
+def wrap_estimator(estimator: Any, swap: SwapConfig | None = None, placement: PlacementConfig | None = None) -> Any:
+    """Returns a copy of an Estimator or TPUEstimator that keeps within the budget, and checks where it runs.
+
+    A config that is left out is built from the Gin bindings, unless an earlier wrapping gave one.
+    """
+    if not isinstance(estimator, Estimator):
+        raise ConfigError(f"wrap_estimator was given {estimator!r}.", "Pass an Estimator, or use wrap_model_fn.")
+    wrapped = copy.copy(estimator)
+    wrap_in_place(wrapped, swap, placement)
+    return wrapped
+
+
+def wrap_model_fn(model_fn: Any, swap: SwapConfig | None = None, placement: PlacementConfig | None = None) -> Any:
+    """Returns a model_fn with the same arguments, whose steps keep within the budget and are checked."""
+    if not callable(model_fn):
+        raise ConfigError(f"wrap_model_fn was given {model_fn!r}.", "Pass a model_fn, or use wrap_estimator.")
+    return _wrap(model_fn, swap, placement, overrules=True)
+
+
+def wrap_in_place(
+    estimator: Any, swap: SwapConfig | None, placement: PlacementConfig | None, overrules: bool = True
+) -> None:
+    """Without `overrules`, configs that an inner wrapper was given stay in force."""
+    estimator._model_fn = _wrap(estimator._model_fn, swap, placement, overrules)
+
+
+def _wrap(model_fn: Any, swap: SwapConfig | None, placement: PlacementConfig | None, overrules: bool) -> Any:
+    checked(swap, SwapConfig, "swap")
+    checked(placement, PlacementConfig, "placement")
+    ask_for_exact_chunks_early()
+    rank_cards.install()
+    recovery.install()
+    own_swap, own_placement = swap, placement
+    if inner := getattr(model_fn, "_mtflms_wraps", None):
+        model_fn, inner_swap, inner_placement = inner
+        own_swap = (swap or inner_swap) if overrules else (inner_swap or swap)
+        own_placement = (placement or inner_placement) if overrules else (inner_placement or placement)
+
+    @functools.wraps(model_fn, updated=())
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        caller = calling_estimator()
+        if caller.is_export or _is_on_tpu(caller, given.get("params")):
+            return model_fn(*args, **kwargs)
+        if tf.distribute.has_strategy() and not (own_swap or SwapConfig()).enabled:
+            return model_fn(*args, **kwargs)
+        strategies.refuse()
+        job = Job.of(tf.get_default_graph())
+        is_outermost = not job.swaps
+        job.swaps = True
+        # Other ranks would go on waiting in the step that failed here, and a cluster keeps the old plan's variables.
+        job.is_wrapped = ranks.place().size == 1 and not (caller.estimator and caller.estimator.config.master)
+        # An outer wrapper runs first. It keeps what it was given, unless it only supplies defaults.
+        if overrules:
+            job.swap, job.placement = job.swap or own_swap, job.placement or own_placement
+        if is_outermost:
+            _require_a_card(job.placement or own_placement, caller, given.get("mode", "train"))
+        spec = model_fn(*args, **kwargs)
+        job.swap, job.placement = job.swap or own_swap, job.placement or own_placement
+        if not is_outermost or getattr(spec, "mode", None) not in _HOOKS_FIELD:
+            return spec  # Estimator has its own error for what is not a spec.
+        return _with_hooks(spec, job, caller, given)
+
+    names = fn_args(model_fn)
+    if not inspect.isfunction(
+        model_fn
+    ):  # A partial, a method or an object, whose bound arguments Estimator never sees.
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        wrapped.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    else:
+        wrapped.__signature__ = inspect.signature(model_fn)  # type: ignore[attr-defined]
+    wrapped._mtflms_wraps = (model_fn, own_swap, own_placement)  # type: ignore[attr-defined]
+    return wrapped
+
+
+def _is_on_tpu(caller: Caller, params: Any) -> bool:
+    context = getattr(caller.estimator, "_ctx", None)
+    return bool(getattr(context, "_use_tpu", False) or (isinstance(params, dict) and params.get("use_tpu")))
+
+
+def _require_a_card(placement: PlacementConfig | None, caller: Caller, mode: Any) -> None:
+    """Building a large model takes minutes, so this comes first. A remote session has cards of its own."""
+    config = caller.estimator.config if caller.estimator else None
+    if config is not None and not config.master:
+        try:
+            require_a_card(placement or PlacementConfig(), config.session_config)
+        except MtflmsError as error:
+            failures.publish(error, caller.report_dir, mode)
+            raise
+
+
+def _with_hooks(spec: Any, job: Job, caller: Caller, given: dict[str, Any]) -> Any:
+    graph = tf.get_default_graph()
+    job.model = ModelFacts.of(spec, given.get("features"), given.get("labels"))
+    job.find_step = lambda: step_of(graph, spec)
+    job.report_dir = caller.report_dir
+    hooks = [JobHook()]
+    if spec.mode == "train":
+        gin_saving.separate_own_bindings(hooks_of(spec), caller.estimator.model_dir if caller.estimator else None)
+        sizes = [tensor.shape.as_list()[0] for tensor in job.model.features.values() if tensor.shape.rank]
+        hooks += filter(None, (make(spec, next(filter(None, sizes), None)) for make in EXTRA_TRAINING_HOOKS))
+    field = _HOOKS_FIELD[spec.mode]
+    return spec._replace(**{field: (*(getattr(spec, field) or ()), *hooks)})

@@ -1,0 +1,1 @@
+"""Gives a Mesh TF model a mesh that suits the cards."""

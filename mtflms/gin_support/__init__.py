@@ -1,0 +1,1 @@
+"""Loads, checks and saves Gin configs."""

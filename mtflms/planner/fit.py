@@ -1,0 +1,181 @@
+"""Fits a Program into budgets: keeps a margin, decides what state lives on the host, plans, and checks."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from mtflms.planner.check import check
+from mtflms.planner.edits import Edits
+from mtflms.planner.estimates import worst_order_bytes
+from mtflms.planner.planner import NoRoomError, Plan, Planner
+from mtflms.planner.program import NONE, Program
+from mtflms.planner.search import Room
+from mtflms.planner.state import Piece, Streamed, movable_state, stream
+
+# For what no Program shows: constants that Grappler folds, summaries, and the scratch space of a card's libraries.
+MARGIN_SHARE = 0.03
+_UNORDERED_SHARE = 0.07  # A step that is left alone gets no replay of the allocator, so it gets more to spare.
+_STATE_SHARES = (0.8, 0.6, 0.4, 0.2, 0.0)  # How much of a card its state may keep, in the plans that are compared.
+_GOOD_ENOUGH, _VERY_SLOW = 1.1, 3.0
+_LITTLE_STATE = 0.4
+_BUSY_LINK = 0.6  # The share of a step in which one direction copies.
+
+
+@dataclass(frozen=True)
+class Fit:
+    """With state on the host, the Plan is one of `streamed.program`."""
+
+    plan: Plan
+    edits: Edits
+    on_host: Sequence[Piece] = ()
+    streamed: Streamed | None = None
+
+
+def fits_in_any_order(program: Program, budgets: Mapping[int, int], margin_share: float = MARGIN_SHARE) -> bool:
+    share = 1 - margin_share - _UNORDERED_SHARE
+    return all(worst_order_bytes(program, card) <= share * budget for card, budget in budgets.items())
+
+
+def fit(
+    program: Program, budgets: Mapping[int, Room], margin_share: float = MARGIN_SHARE, offload_state: bool = False
+) -> Fit:
+    """Raises NoRoomError, whose `needed_bytes` is the smallest budget that fits."""
+    rooms = _within(budgets, margin_share)
+    state = movable_state(program) if offload_state else []
+    choices = [_Choice(program, pieces, rooms) for pieces in _choices(program, state, rooms)]
+    best: _Choice | None = None
+    cramped = []
+    for choice in choices:
+        if choice.pieces and choice is not choices[-1] and choice.planner.is_cramped(choice.rooms):
+            cramped.append(choice)  # These are the slowest to plan, and they win only where the link is busy.
+        elif choice.plan:
+            if best and choice.cost >= best.cost:
+                break
+            best = choice
+            if _is_good_enough(choice.plan):
+                break
+    for choice in reversed(cramped):
+        if best and best.plan and not best.cost[0] and not _keeps_link_busy(best.plan):
+            break
+        if choice.plan and (best is None or choice.cost < best.cost):
+            best = choice
+        elif best:
+            break
+    if best is None or best.plan is None:
+        assert choices[-1].refusal
+        raise _smallest_budget(choices[-1].planner.program, budgets, margin_share, choices[-1].refusal) from None
+    edits = best.plan.edits()
+    check(best.plan.program, edits, {card: room.card_bytes for card, room in rooms.items()})
+    return Fit(best.plan, edits, best.pieces, best.streamed)
+
+
+def smallest_budget(program: Program, budgets: Mapping[int, Room], offload_state: bool) -> int:
+    """The budget that `fit` names when it refuses. The sizes in `budgets` are only where the search starts."""
+    state = movable_state(program) if offload_state else []
+    leanest = stream(program, state).program if state else program
+    start = NoRoomError(NONE, min(room.card_bytes for room in budgets.values()), "", 0, 0)
+    return _smallest_budget(leanest, budgets, MARGIN_SHARE, start).needed_bytes
+
+
+class _Choice:
+    """The Program with `pieces` of its state on the host. Nothing is worked out until it is asked for."""
+
+    def __init__(self, program: Program, pieces: list[Piece], rooms: Mapping[int, Room]) -> None:
+        self._program, self.pieces = program, pieces
+        self.rooms = {
+            card: dataclasses.replace(room, host_bytes=room.host_bytes - bytes_of(pieces, card))
+            for card, room in rooms.items()
+        }
+        self.refusal: NoRoomError | None = None
+
+    @cached_property
+    def streamed(self) -> Streamed | None:
+        return stream(self._program, self.pieces) if self.pieces else None
+
+    @cached_property
+    def planner(self) -> Planner:
+        return Planner(self.streamed.program if self.streamed else self._program, self.rooms)
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        try:
+            return self.planner.plan(self.rooms)
+        except NoRoomError as error:
+            self.refusal = error
+            return None
+
+    @cached_property
+    def cost(self) -> tuple[float, float]:
+        """The bytes that the host lacks, and then the seconds."""
+        plan = self.plan
+        assert plan is not None
+        host_excess = sum(max(0, plan.host_bytes(card) - own.room.host_bytes) for card, own in plan.cards.items())
+        return host_excess, max(own.simulation.seconds for own in plan.cards.values())
+
+
+def bytes_of(pieces: Sequence[Piece], card: int) -> int:
+    return sum(piece.bytes for piece in pieces if piece.card == card)
+
+
+def _is_good_enough(plan: Plan) -> bool:
+    """Moving more state cannot help a fast plan. Where state takes little room, it helps only a very slow one."""
+    return all(
+        own.simulation.seconds <= _GOOD_ENOUGH * own.stock.seconds
+        or (
+            not plan.loops
+            and plan.program.resident_bytes(card) <= _LITTLE_STATE * own.room.card_bytes
+            and own.simulation.seconds <= _VERY_SLOW * own.stock.seconds
+        )
+        for card, own in plan.cards.items()
+    )
+
+
+def _keeps_link_busy(plan: Plan) -> bool:
+    return any(
+        sum(end - start for start, end in copies) > _BUSY_LINK * own.simulation.seconds
+        for own in plan.cards.values()
+        for copies in (own.simulation.sends, own.simulation.loads)
+    )
+
+
+def _choices(program: Program, state: Sequence[Piece], rooms: Mapping[int, Room]) -> Iterator[list[Piece]]:
+    """Ever more of the state, in its order. The last choice is all of it."""
+    sums = [piece for piece in state if piece.loop != NONE]
+    held = {card: program.resident_bytes(card) + bytes_of(sums, card) for card in rooms}
+    last = None
+    for share in (1.0, *_STATE_SHARES):
+        excess = {card: held[card] - share * room.card_bytes for card, room in rooms.items()}
+        pieces = []
+        for piece in state if share < 1 else ():
+            if excess.get(piece.card, 0) > 0:
+                excess[piece.card] -= piece.bytes
+                pieces.append(piece)
+        is_hopeless = share == 1 and state and max(excess.values()) > 0
+        if pieces != last and not is_hopeless:
+            yield pieces
+            last = pieces
+
+
+def _within(budgets: Mapping[int, Room], margin_share: float) -> dict[int, Room]:
+    return {
+        card: dataclasses.replace(room, card_bytes=int(room.card_bytes * (1 - margin_share)))
+        for card, room in budgets.items()
+    }
+
+
+def _smallest_budget(
+    program: Program, budgets: Mapping[int, Room], margin_share: float, error: NoRoomError
+) -> NoRoomError:
+    """What counts as a small buffer depends on the budget, so the answer is tried before it is given."""
+    budget = 0
+    while error.needed_bytes > int(budget * (1 - margin_share)):
+        budget = math.ceil(error.needed_bytes / (1 - margin_share) / (1 << 20) + 1e-6) << 20
+        rooms = _within({c: dataclasses.replace(room, card_bytes=budget) for c, room in budgets.items()}, margin_share)
+        planner = Planner(program, rooms)
+        error = max((planner.least(card) for card in rooms), key=lambda least: least.needed_bytes)
+    error.needed_bytes = budget
+    return error

@@ -1,0 +1,178 @@
+"""Plans a whole Program: one order, then a Schedule for each card, inside each loop and around it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from mtflms.planner import allocator, collectives
+from mtflms.planner.edits import Edits, make_edits
+from mtflms.planner.order import Order, choose_order
+from mtflms.planner.program import NONE, Program
+from mtflms.planner.search import Room, best_schedule, leanest_schedule
+from mtflms.planner.simulate import Simulation, host_peak_bytes, simulate
+from mtflms.planner.swaps import Gaps, Schedule
+from mtflms.planner.timeline import Timeline, build_timelines
+
+_CRAMPED, _ROOMY = 2.0, 2.5  # The room beside the variables, in times what the largest op needs.
+
+
+@dataclass(frozen=True)
+class CardPlan:
+    """`stock` is the ordered step with nothing moved and nothing repeated."""
+
+    room: Room
+    stock: Timeline
+    schedule: Schedule
+    simulation: Simulation
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(self.schedule.usage.max())
+
+
+class Traffic(NamedTuple):
+    """The bytes of one step. What is made again twice counts twice."""
+
+    to_host_bytes: int
+    to_card_bytes: int
+    recomputed_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    order: Order
+    cards: Mapping[int, CardPlan]
+    loops: Mapping[int, Plan]
+
+    def trips(self, op: int) -> int:
+        loop = self.program.ops[op].loop
+        return loop.trips if loop else 1
+
+    def host_bytes(self, card: int) -> int:
+        """The most that waits on the host at once, besides state that lives there."""
+        inner = max((plan.host_bytes(card) for plan in self.loops.values()), default=0)
+        return host_peak_bytes(self.cards[card].schedule) + inner
+
+    def traffic(self, card: int) -> Traffic:
+        schedule = self.cards[card].schedule
+        size, steps = schedule.timeline.size, schedule.timeline.steps
+        own = (
+            sum(size[send.buffer] for send in schedule.sends),
+            sum(size[load.buffer] for load in schedule.loads),
+            sum(size[buffer] for step in steps if step.again for buffer in step.makes),
+        )
+        inner = ([self.trips(op) * part for part in body.traffic(card)] for op, body in self.loops.items())
+        return Traffic(*map(sum, zip(own, *inner, strict=True)))
+
+    def edits(self) -> Edits:
+        schedules = {card: plan.schedule for card, plan in self.cards.items()}
+        return make_edits(self.program, self.order, schedules, {op: body.edits() for op, body in self.loops.items()})
+
+
+class NoRoomError(Exception):
+    """On `card`, the op `op` needs `needed_bytes` even when every idle buffer is on the host."""
+
+    def __init__(self, card: int, needed_bytes: int, op: str, op_bytes: int, resident_bytes: int) -> None:
+        super().__init__(f"{op} needs {needed_bytes} bytes")
+        self.card, self.needed_bytes, self.op, self.op_bytes = card, needed_bytes, op, op_bytes
+        self.resident_bytes = resident_bytes
+
+
+class Planner:
+    """Orders a Program once, and plans it for any room. The same input gives the same Plan."""
+
+    def __init__(self, program: Program, rooms: Mapping[int, Room]) -> None:
+        self.program = program
+        least_bytes = min((room.card_bytes for room in rooms.values()), default=0)
+        self.order = choose_order(program, collectives.window_bytes(least_bytes))
+        self.costs = {card: room.costs for card, room in rooms.items()}
+        self.timelines = build_timelines(
+            program,
+            self.order,
+            {card: room.card_bytes for card, room in rooms.items()},
+            {card: room.costs.roofline for card, room in rooms.items()},
+        )
+        self.loops = {index: Planner(op.loop.body, rooms) for index, op in enumerate(program.ops) if op.loop}
+
+    def least(self, card: int) -> NoRoomError:
+        """The smallest capacity with which `plan` succeeds on a card, and the op that sets it."""
+        inner = {index: planner.least(card) for index, planner in self.loops.items()}
+        timeline = self._with_loops(card, {index: (least.needed_bytes, 0.0) for index, least in inner.items()})
+        leanest = leanest_schedule(timeline, self.costs[card])
+        usage, needed = leanest.usage, allocator.needed_bytes(leanest)
+        op = timeline.steps[int(usage.argmax())].op
+        resident = self.program.resident_bytes(card)
+        if op in inner:
+            return NoRoomError(card, needed, inner[op].op, inner[op].op_bytes, resident)
+        name = self.program.ops[op].name if op != NONE else "the step's inputs and results"
+        return NoRoomError(card, needed, name, int(usage.max()) - timeline.fixed_bytes, resident)
+
+    def plan(self, rooms: Mapping[int, Room]) -> Plan:
+        """Raises NoRoomError."""
+        for card, room in rooms.items():
+            if not self._is_roomy(card, room) and (least := self.least(card)).needed_bytes > room.card_bytes:
+                raise least
+        loops = {
+            index: planner.plan({card: self._room_in_loop(index, card, room) for card, room in rooms.items()})
+            for index, planner in self.loops.items()
+        }
+        cards = {}
+        for card, room in rooms.items():
+            bodies = {index: plan.cards[card] for index, plan in loops.items()}
+            timeline = self._with_loops(card, {i: (b.peak_bytes, b.simulation.seconds) for i, b in bodies.items()})
+            stock = self._with_loops(
+                card, {i: (int(Gaps(b.stock).usage.max()), b.stock.seconds) for i, b in bodies.items()}
+            )
+            schedule = best_schedule(timeline, room)
+            cards[card] = CardPlan(room, stock, schedule, simulate(schedule, room.costs))
+        return Plan(self.program, self.order, cards, loops)
+
+    def is_cramped(self, rooms: Mapping[int, Room]) -> bool:
+        """Whether some card has room for little more than its largest op. With a loop, that is not known."""
+        return not self.loops and any(self._largest_ops_in(card, room) < _CRAMPED for card, room in rooms.items())
+
+    def _is_roomy(self, card: int, room: Room) -> bool:
+        """Whether there is so much room that the slow, exact answer of `least` cannot be no."""
+        return not self.loops and self._largest_ops_in(card, room) >= _ROOMY
+
+    def _largest_ops_in(self, card: int, room: Room) -> float:
+        timeline = self.timelines[card]
+        moving_bytes = Gaps(timeline).least_usage.max() - timeline.fixed_bytes
+        return (room.card_bytes - timeline.fixed_bytes) / max(1, moving_bytes)
+
+    def _own_bytes(self, loop: int, card: int) -> int:
+        """The bytes at a loop's step that its body counts too: its outputs, and the inputs that it takes over."""
+        program, timeline = self.program, self.timelines[card]
+        op = program.ops[loop]
+        position = next((at for at, step in enumerate(timeline.steps) if step.op == loop), None)
+        if position is None or op.loop is None:
+            return 0
+        kept = {buffer for step in timeline.steps[position:] for buffer in step.holds}
+        kept.update(buffer for step in timeline.steps[position + 1 :] for buffer in step.reads)
+        kept.update(program.buffer_of[tensor] for at, tensor in enumerate(op.inputs) if at not in op.loop.carried)
+        taken = {program.buffer_of[op.inputs[at]] for at in op.loop.carried} - kept
+        return sum(timeline.size.get(buffer, 0) for buffer in (*taken, *op.outputs))
+
+    def _with_loops(self, card: int, bodies: Mapping[int, tuple[int, float]]) -> Timeline:
+        """The card's Timeline, given the peak and the seconds of one iteration of each loop."""
+        timeline = self.timelines[card]
+        steps = list(timeline.steps)
+        for position, step in enumerate(steps if bodies else ()):
+            if step.op in bodies and (loop := self.program.ops[step.op].loop):
+                peak_bytes, seconds = bodies[step.op]
+                extra = max(0, peak_bytes - self._own_bytes(step.op, card))
+                steps[position] = step._replace(workspace_bytes=extra, seconds=step.seconds + loop.trips * seconds)
+        return dataclasses.replace(timeline, steps=steps)
+
+    def _room_in_loop(self, loop: int, card: int, room: Room) -> Room:
+        """A loop runs many times, so it gets all the room that moving the rest can make."""
+        timeline = self._with_loops(card, {loop: (0, 0.0)})
+        position = next((at for at, step in enumerate(timeline.steps) if step.op == loop), None)
+        if position is None:
+            return room
+        outside = int(Gaps(timeline).least_usage[position]) - self._own_bytes(loop, card)
+        return dataclasses.replace(room, card_bytes=room.card_bytes - outside)

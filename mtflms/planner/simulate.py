@@ -1,0 +1,103 @@
+"""Predicts how long a Schedule takes on a card with one compute stream and one copy stream each way."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from mtflms.planner.costs import Costs
+from mtflms.planner.program import NONE
+from mtflms.planner.swaps import Schedule
+
+
+class Interval(NamedTuple):
+    start_seconds: float
+    end_seconds: float
+
+
+class Simulation(NamedTuple):
+    """The intervals are those of the Schedule's steps, sends and loads, in their order."""
+
+    seconds: float
+    steps: list[Interval]
+    sends: list[Interval]
+    loads: list[Interval]
+
+
+def simulate(schedule: Schedule, costs: Costs) -> Simulation:
+    size = schedule.timeline.size
+    sends_after, loads_with = defaultdict(list), defaultdict(list)
+    for index, send in enumerate(schedule.sends):
+        sends_after[send.made].append(index)
+    for index, load in enumerate(schedule.loads):
+        loads_with[load.start].append(index)
+    steps: list[Interval] = []
+    sends, loads = [Interval(0, 0)] * len(schedule.sends), [Interval(0, 0)] * len(schedule.loads)
+    fence_open: dict[int, float] = {}
+    inputs_in: dict[int, float] = {}
+    now = out_free = in_free = 0.0
+    for position, step in enumerate(schedule.timeline.steps):
+        now = max(now, fence_open.get(position, 0.0))
+        for index in loads_with.get(position, ()):
+            load = schedule.loads[index]
+            start = max(in_free, now)
+            in_free = inputs_in[load.use] = start + costs.to_card_seconds(size[load.buffer])
+            loads[index] = Interval(start, in_free)
+            now += costs.drag_seconds(size[load.buffer])
+        start = max(now, inputs_in.get(position, 0.0))
+        now = start + step.seconds
+        steps.append(Interval(start, now))
+        for index in sends_after.get(position, ()):
+            send = schedule.sends[index]
+            start = max(out_free, now)
+            out_free = start + costs.to_host_seconds(size[send.buffer])
+            sends[index] = Interval(start, out_free)
+            if send.fence != NONE:
+                fence_open[send.fence] = out_free
+            now += costs.drag_seconds(size[send.buffer])
+    return Simulation(max(now, out_free), steps, sends, loads)
+
+
+def expected_usage(schedule: Schedule, simulation: Simulation) -> np.ndarray:
+    """The bytes in use at each step if copies end when predicted. The Schedule's own hold at any link speed."""
+    steps, usage = schedule.timeline.steps, schedule.usage.copy()
+    starts = [interval.start_seconds for interval in simulation.steps]
+    touches = defaultdict(list)
+    for position, step in enumerate(steps):
+        for buffer in step.makes + step.arrives + step.reads + step.holds:
+            touches[buffer].append(position)
+    for send, (_, end_seconds) in zip(schedule.sends, simulation.sends, strict=True):
+        fence = len(steps) if send.fence == NONE else send.fence
+        last_touch = touches[send.buffer][bisect.bisect_left(touches[send.buffer], fence) - 1]
+        usage[max(last_touch + 1, bisect.bisect_left(starts, end_seconds)) : fence] -= schedule.timeline.size[
+            send.buffer
+        ]
+    return usage
+
+
+def host_peak_bytes(schedule: Schedule) -> int:
+    """The most bytes that wait on the host at once. A copy is there from its send until it is last loaded."""
+    size, end = schedule.timeline.size, len(schedule.timeline.steps)
+    events = sorted(
+        [(s.made, 1, s.buffer, s.fence) for s in schedule.sends] + [(x.use, 0, x.buffer, 0) for x in schedule.loads]
+    )
+    spans: list[list[int]] = []
+    latest: dict[int, list[int]] = {}
+    for position, is_send, buffer, fence in events:
+        if is_send:
+            latest[buffer] = [position, end - 1 if fence == NONE else fence, size[buffer]]
+            spans.append(latest[buffer])
+        elif buffer in latest:
+            latest[buffer][1] = position
+    change = [0] * (end + 1)
+    for first, last, size_bytes in spans:
+        change[first] += size_bytes
+        change[last + 1] -= size_bytes
+    peak = level = 0
+    for step_change in change:
+        level += step_change
+        peak = max(peak, level)
+    return peak

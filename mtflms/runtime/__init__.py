@@ -1,0 +1,1 @@
+"""Runs planned steps, checks the first, reports, and recovers when a card has less room than planned."""

@@ -1,0 +1,77 @@
+"""Schedules whose times are worked out by hand. A byte takes a second to go out, and half of one to come back."""
+
+import numpy as np
+import pytest
+
+from mtflms.planner.costs import Costs, Link, Roofline
+from mtflms.planner.program import NONE, Work
+from mtflms.planner.simulate import expected_usage, host_peak_bytes, simulate
+from mtflms.planner.swaps import Load, Schedule, Send
+from mtflms.planner.timeline import Step, Timeline
+
+LINK = Link(1.0, 2.0, "assumed")
+COSTS = Costs(Roofline(0.0, {"stream": 0.0}), LINK)
+
+
+def schedule(sends=(), loads=()):
+    """Steps 1 to 10 take a second each. Buffer 0 has two bytes, and buffer 1 has four."""
+    steps = [Step(NONE), *(Step(op, seconds=1.0) for op in range(10)), Step(NONE)]
+    return Schedule(Timeline(steps, {0: 2, 1: 4}, 0, frozenset({0, 1})), tuple(sends), tuple(loads), np.zeros(12))
+
+
+@pytest.mark.parametrize(
+    ("sends", "loads", "seconds"),
+    [
+        pytest.param([], [], 10, id="no copies"),
+        pytest.param([Send(0, 1, 4)], [Load(0, 8, 9)], 10, id="both hidden"),
+        pytest.param([Send(1, 1, 3)], [], 13, id="a fence stalls"),
+        pytest.param([], [Load(1, 9, 9)], 12, id="a load stalls"),
+        pytest.param([Send(0, 1, 4), Send(1, 2, 7)], [], 11, id="sends queue"),
+        pytest.param([], [Load(1, 5, 7), Load(0, 5, 7)], 11, id="loads queue"),
+        pytest.param([Send(1, 1, 6)], [Load(0, 2, 3)], 10, id="the two ways do not queue"),
+        pytest.param([Send(1, 9, NONE)], [], 13, id="the last send outlasts the step"),
+    ],
+)
+def test_the_time_of_a_step(sends, loads, seconds):
+    assert simulate(schedule(sends, loads), COSTS).seconds == seconds
+
+
+def test_a_load_waits_for_the_fence_of_its_step():
+    simulation = simulate(schedule([Send(1, 1, 3)], [Load(0, 3, 3)]), COSTS)
+    assert (simulation.sends, simulation.loads, simulation.steps[3]) == ([(1, 5)], [(5, 6)], (6, 7))
+
+
+def test_a_hidden_copy_still_costs_its_launch_and_its_memory_traffic():
+    costs = Costs(Roofline(0.125, {"stream": 0.25}), LINK)
+    assert simulate(schedule([Send(0, 1, 8)]), costs).seconds == 10 + 0.125 + 2 * 0.25
+
+
+@pytest.mark.parametrize(
+    ("work", "seconds"),
+    [(Work(), 0), (Work("matmul", 10, 1), 21), (Work("matmul", 1, 10), 31), (Work("elementwise", 9, 1, 2), 14)],
+)
+def test_an_op_takes_the_longer_of_its_arithmetic_and_its_traffic(work, seconds):
+    assert Roofline(1.0, {"matmul": 2.0, "stream": 3.0, "transpose": 5.0}).seconds(work) == seconds
+
+
+@pytest.mark.parametrize(
+    ("sends", "loads", "peak_bytes"),
+    [
+        pytest.param([], [], 0, id="no copies"),
+        pytest.param([Send(0, 1, 3), Send(1, 2, 4)], [Load(1, 6, 7), Load(0, 8, 9)], 6, id="nested"),
+        pytest.param([Send(0, 1, 2), Send(1, 5, 6)], [Load(0, 3, 4), Load(1, 8, 9)], 4, id="in turn"),
+        pytest.param([Send(0, 1, 2), Send(1, 5, 6)], [Load(0, 3, 4), Load(1, 7, 7), Load(0, 9, 9)], 6, id="twice"),
+        pytest.param([Send(0, 1, NONE), Send(1, 8, NONE)], [], 6, id="for the host's own ops"),
+        pytest.param([], [Load(1, 2, 3)], 0, id="what was on the host anyway"),
+    ],
+)
+def test_the_bytes_that_wait_on_the_host(sends, loads, peak_bytes):
+    assert host_peak_bytes(schedule(sends, loads)) == peak_bytes
+
+
+def test_a_sent_buffer_is_expected_to_leave_when_its_copy_ends():
+    steps = [Step(NONE), Step(0, makes=(0,), seconds=1), *(Step(n, seconds=1) for n in range(1, 7)), Step(NONE)]
+    timeline = Timeline(steps, {0: 1000}, 0, frozenset({0}))
+    planned = Schedule(timeline, (Send(0, 1, 7),), (), np.array([0, 1000, 1000, 1000, 1000, 1000, 1000, 0, 0]))
+    costs = Costs(Roofline(0, {"stream": 0}), Link(400, 400, "assumed"))  # The copy takes 2.5 steps.
+    assert expected_usage(planned, simulate(planned, costs)).tolist() == [0, 1000, 1000, 1000, 1000, 0, 0, 0, 0]
