@@ -17,11 +17,11 @@ from mtflms.units import MIB
 
 @dataclass(frozen=True)
 class Outcome:
-    """`facts` is all that the probe reported before it ended. `status` is None if it ran out of time."""
+    """How a probe ended, and what it said."""
 
-    facts: dict[str, Any]
+    facts: dict[str, Any]  # All that it reported before it ended.
     output: str
-    status: int | None
+    status: int | None  # None if it ran out of time.
     limit_seconds: float
 
     @property

@@ -14,9 +14,9 @@ import lzma
 import re
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, chain
-from typing import IO, Any
+from typing import IO
 
 import webencodings
 
@@ -46,7 +46,11 @@ _PREFIXES = re.compile(
     )){1,6}""",
     re.VERBOSE,
 )
-_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_UNPACKERS: dict[bytes, Callable[..., io.BufferedIOBase]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh9": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
 
 
 class CutShortError(Exception):

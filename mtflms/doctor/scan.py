@@ -12,7 +12,6 @@ from mtflms.findings import Severity
 
 _MAX_QUOTES, _MAX_DETAILS = 3, 10
 _TRIES = 24  # For each phrase, from each end of a window: a line that repeats a million times costs no more.
-_GRAM = 8
 LAUNCH = "mtflms: a new run:"  # The launchers append to one log, and start each run with this.
 _LAUNCH = squeeze(LAUNCH.encode())
 
@@ -37,15 +36,6 @@ class Sign:
     @cached_property
     def pattern(self) -> re.Pattern[bytes]:
         return re.compile(re.escape(self.key) + b"(?:" + self.then.encode() + b")", re.VERBOSE)
-
-    @cached_property
-    def grams(self) -> frozenset[int]:
-        """Wherever the phrase lies, an aligned word of the text is one of these. Empty if it is too short for that."""
-        if len(self.key) < 2 * _GRAM - 1:
-            return frozenset()
-        # The end of a phrase is rarer than its start, which is often "Could not" or "tensorflow".
-        tail = self.key[1 - 2 * _GRAM :]
-        return frozenset(memoryview(tail[at : at + _GRAM]).cast("Q")[0] for at in range(_GRAM))
 
     def is_in(self, line: str) -> bool:
         return bool(self.pattern.search(squeeze(line.encode()).lower()) and re.search(self.line, line))
@@ -98,7 +88,6 @@ class Scanner:
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._signs = [(rule.name, sign) for rule in rules for sign in rule.signs]
-        self._grams = frozenset().union(*(sign.grams for _, sign in self._signs))
         self._times_seen = [0] * len(self._signs)
         self.sightings: dict[str, Sighting] = {}
         self.saw_text = False
@@ -110,13 +99,9 @@ class Scanner:
         self._end = window.squeezed_before + len(text)
         if (launch := text.rfind(_LAUNCH, window.start, window.stop + len(_LAUNCH) - 1)) >= 0:
             self.sightings, self._times_seen, window.start = {}, [0] * len(self._signs), launch
-        # One pass over the words rules out nearly every phrase, where a search for each would take a hundred.
-        present = self._grams.intersection(memoryview(text)[: len(text) - len(text) % _GRAM].cast("Q"))
         holds = cache(text.__contains__)  # Several signs share a phrase.
         for index, (_, sign) in enumerate(self._signs):
-            if (sign.grams and present.isdisjoint(sign.grams)) or not holds(sign.key):
-                continue
-            if not sign.pattern.search(text, window.start):
+            if not holds(sign.key) or not sign.pattern.search(text, window.start):
                 continue
             if self._times_seen[index] < _TRIES:
                 for match in _accepted(sign, window, _forwards(sign, window)):
