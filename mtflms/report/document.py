@@ -15,7 +15,6 @@ from mtflms.report.model import Report
 from mtflms.report.sharing import shareable
 
 _SCALARS = (str, int, bool, type(None))
-_encode = json.JSONEncoder(allow_nan=False).encode
 
 
 def to_plain(report: Report) -> dict[str, Any]:
@@ -37,8 +36,7 @@ def to_plain(report: Report) -> dict[str, Any]:
 
 
 def dumps(plain: dict[str, Any]) -> str:
-    """Returns indented JSON, but with a row of a table, or a whole curve, on one line."""
-    return _layout(plain, "", "") + "\n"
+    return json.dumps(plain, indent=1, allow_nan=False) + "\n"
 
 
 def from_plain(plain: object) -> Report:
@@ -58,17 +56,6 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return _plain(vars(value))
     return _plain(value.item()) if hasattr(value, "item") else str(value)
-
-
-def _layout(value: Any, key: str, indent: str) -> str:
-    if not value or not isinstance(value, dict | list) or key.endswith("_curve"):
-        return _encode(value)
-    inner = indent + "  "
-    if isinstance(value, dict):
-        brackets, lines = "{}", [f"{_encode(name)}: {_layout(item, name, inner)}" for name, item in value.items()]
-    else:
-        brackets, lines = "[]", [_encode(x) if key in ("tensors", "work") else _layout(x, "", inner) for x in value]
-    return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{brackets[1]}"
 
 
 _hints = functools.cache(typing.get_type_hints)

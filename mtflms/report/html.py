@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jinja2
 
@@ -59,7 +58,7 @@ def _dimensions(row: TensorRow) -> str:
     return row.dimensions or " \N{MULTIPLICATION SIGN} ".join(map(str, row.shape)) or "scalar"
 
 
-def _chart(device: Device) -> dict[str, Any]:
+def _chart(device: Device) -> dict[str, object]:
     curves = {"unswapped": device.unswapped_curve, "planned": device.planned_curve}
     levels = {"budget": device.budget_bytes, "measured": device.measured_peak_bytes}
     return {key: [(round(float(x), 6), int(y)) for x, y in thin(curve)] for key, curve in curves.items()} | {
@@ -67,7 +66,7 @@ def _chart(device: Device) -> dict[str, Any]:
     }
 
 
-def _table(report: Report) -> dict[str, Any]:
+def _table(report: Report) -> dict[str, object]:
     """Rows of numbers: the size, then places in `texts`. Most texts repeat, so the page is a third of the size."""
     texts: dict[str, int] = {}
     rows = []

@@ -8,18 +8,9 @@ from dataclasses import replace
 from mtflms import redaction
 from mtflms.report.model import Device, Report
 
-_latest: Report | None = None
-
 
 def shareable(report: Report) -> Report:
     """See Note [Where secrets are masked]. The report may be another process's, or an earlier release's."""
-    global _latest
-    if report is not _latest:  # Each view asks, and so the writer of several can have the work done once.
-        report = _latest = _masked(report)
-    return report
-
-
-def _masked(report: Report) -> Report:
     redactor = redaction.of_process().copy()
     redactor.learn(report.gin_config)
     redactor.learn_argv(report.command)

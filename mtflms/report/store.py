@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -18,8 +19,6 @@ from mtflms.units import MIB
 
 MAX_FILE_BYTES = 512 * MIB
 
-_warned_folders: set[str] = set()
-
 
 def report_path(folder: str | Path, mode: str = "train") -> Path:
     """Returns where this process's JSON report goes. The page is beside it, with the suffix `.html`."""
@@ -31,7 +30,7 @@ def write(report: Report, folder: str) -> None:
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", str(folder)):
         _warn(str(folder), "it is not a local folder")
         return
-    path, report = report_path(folder, report.mode), shareable(report)
+    path = report_path(folder, report.mode)
     try:
         write_atomically(path, document.dumps(document.to_plain(report)))
         write_atomically(_trace_path(path), trace.dumps(report))
@@ -78,9 +77,8 @@ def _process_name() -> str:
         return ""
 
 
+@functools.cache  # Once in a process, although a run writes its report many times.
 def _warn(folder: str, reason: str) -> None:
-    if folder not in _warned_folders:
-        _warned_folders.add(folder)
-        message = f"No report is written to {folder}: {reason}. The run goes on."
-        fix = "Give a local folder that can be written to, as the model_dir or as report_dir."
-        terminal.print_findings([Finding("report_not_written", "warning", message, fix)])
+    message = f"No report is written to {folder}: {reason}. The run goes on."
+    fix = "Give a local folder that can be written to, as the model_dir or as report_dir."
+    terminal.print_findings([Finding("report_not_written", "warning", message, fix)])

@@ -15,7 +15,7 @@ _THREADS = {stream: number for number, stream in enumerate(STREAMS, start=1)}
 
 def dumps(report: Report) -> str:
     """Returns the trace, with times rounded to the nanosecond."""
-    events: list[dict[str, Any]] = []
+    events: list[dict[str, object]] = []
     for card, device in enumerate(shareable(report).devices, start=1):
         # Perfetto takes a thread id to be unique across processes.
         process = 10 * card
@@ -28,7 +28,7 @@ def dumps(report: Report) -> str:
     return json.dumps({"displayTimeUnit": "ms", "traceEvents": events}, separators=(",", ":"))
 
 
-def _event(span: Span, process: int) -> dict[str, Any]:
+def _event(span: Span, process: int) -> dict[str, object]:
     # Both ends are rounded, not the length: Perfetto drops a slice that overlaps its neighbour.
     start_ns, end_ns = round(span.start_seconds * 1e9), round((span.start_seconds + span.seconds) * 1e9)
     return {
