@@ -12,9 +12,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
+from mtflms.cli.flags import Parser
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding
-from mtflms.launcher.console import ArgumentParser, unwinding_on_sigterm
+from mtflms.launcher.console import unwinding_on_sigterm
 from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.report.phrases import shell_command
 from mtflms.report.terminal import print_findings
@@ -22,12 +23,11 @@ from mtflms.report.terminal import print_findings
 _EXTRA = ("huggingface_hub", "safetensors", "sentencepiece")
 
 
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="mtflms convert",
         description="Turns a T5, T5 v1.1, Flan-T5 or BERT from Hugging Face into a TensorFlow checkpoint.",
         epilog="example: mtflms convert google-t5/t5-small t5-small",
-        allow_abbrev=False,
     )
     parser.add_argument("model", metavar="MODEL", help="a name on the Hub, or a folder with safetensors weights")
     parser.add_argument("folder", metavar="DIR", help="a new or empty folder for the checkpoint, vocabulary and config")

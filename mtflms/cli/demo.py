@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mtflms.cli import demo_task
+from mtflms.cli.flags import Parser
 from mtflms.doctor import child, hardware
 from mtflms.errors import ConfigError, MtflmsError
 from mtflms.files import write_atomically
-from mtflms.launcher.console import ArgumentParser
 from mtflms.launcher.launch import LOG_NAME
 from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.report import store
@@ -48,7 +48,7 @@ constant_learning_rate.learning_rate = 0.03
 
 
 def main(argv: Sequence[str], cards: SoftwareCards) -> int:
-    parser = ArgumentParser(prog="mtflms demo", description=__doc__)
+    parser = Parser(prog="mtflms demo", description=__doc__)
     parser.add_argument("--dir", help="a new or empty folder to work in (a temporary one)")
     flags = parser.parse_args(argv)
     if not importlib.util.find_spec("t5"):

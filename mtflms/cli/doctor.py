@@ -7,21 +7,20 @@ import sys
 from collections.abc import Sequence
 
 from mtflms import softgpu
+from mtflms.cli.flags import Parser
 from mtflms.doctor import logs, machine, view
 from mtflms.doctor.diagnosis import Diagnosis
 from mtflms.errors import ConfigError
-from mtflms.launcher.console import ArgumentParser
 from mtflms.launcher.software_cards import SoftwareCards
 
 _MAX_TIMEOUT_SECONDS = 86400
 
 
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         prog="mtflms doctor",
         description="Says why a run is on the CPU, or why it died. With no LOG, it examines this machine.",
         epilog="exit status: 0 healthy or undetermined, 1 a problem was found, 2 bad input",
-        allow_abbrev=False,
     )
     parser.add_argument("log", nargs="?", metavar="LOG", help="any TensorFlow log, plain or compressed; - for stdin")
     parser.add_argument("--json", action="store_true", help="print the verdict and the findings as JSON")

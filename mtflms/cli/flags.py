@@ -9,13 +9,15 @@ from mtflms.errors import ConfigError
 
 
 class Parser(argparse.ArgumentParser):
-    """A command's own flags, which come before another command's."""
+    """Raises ConfigError for a bad flag, which also masks any secret that the message quotes."""
 
-    def __init__(self, prog: str, usage: str, description: str, epilog: str) -> None:
+    def __init__(
+        self, prog: str, usage: str | None = None, description: str | None = None, epilog: str | None = None
+    ) -> None:
         raw = argparse.RawDescriptionHelpFormatter
         super().__init__(prog, usage, description, epilog, formatter_class=raw, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        if "--softgpu" in message:
+        if "--softgpu" in message and self.prog != "mtflms":
             raise ConfigError("--softgpu belongs before the command.", self.prog.replace(" ", " --softgpu SIZE "))
         raise ConfigError(f"{message[0].upper()}{message[1:]}.", f"`{self.prog} --help` lists the flags.")

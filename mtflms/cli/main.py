@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 
 from mtflms import redaction
+from mtflms.cli.flags import Parser
 from mtflms.errors import ConfigError, MtflmsError
-from mtflms.launcher.console import ArgumentParser, say
+from mtflms.launcher.console import say
 from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.version import __version__
 
@@ -28,15 +29,13 @@ _COMMANDS = {
 _INTERRUPTED = 130
 
 
-def _parser() -> ArgumentParser:
+def _parser() -> Parser:
     commands = "\n".join(f"  {name:9} {job}\n{'':14}{example}" for name, (job, example) in _COMMANDS.items())
-    parser = ArgumentParser(
+    parser = Parser(
         prog="mtflms",
         usage="mtflms [--softgpu SIZE[,SIZE]] COMMAND [ARGS]",
         description=f"Trains models on GPUs that are too small for them.\n\ncommands:\n{commands}",
         epilog="exit status: 0 done, 1 a check found a problem, 2 bad input, 3 placement failed, 4 cannot fit",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"mtflms {__version__}")
     parser.add_argument("--softgpu", metavar="SIZE[,SIZE]", help="rehearse on software cards, one for each size")
@@ -58,10 +57,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
     redaction.of_process().learn_argv(words)
-    if words and words[0].startswith("--") and words[0].partition("=")[0] not in parser._option_string_actions:
-        parser.error(f"{words[0]} is no flag of mtflms itself. A command's flags go after its name.")
-    flags = parser.parse_args(words)
     try:
+        if words and words[0].startswith("--") and words[0].partition("=")[0] not in parser._option_string_actions:
+            raise ConfigError(f"{words[0]} is no flag of mtflms itself.", "A command's flags go after its name.")
+        flags = parser.parse_args(words)
         _refuse_masks(flags.args)
         cards = SoftwareCards.from_flags(flags.softgpu, flags.softgpu_link)
         return importlib.import_module(f"mtflms.cli.{flags.command}").main(flags.args, cards)
@@ -69,5 +68,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(error)
         return error.exit_status
     except KeyboardInterrupt:
-        print("mtflms: interrupted", file=sys.stderr)
+        say("interrupted")
         return _INTERRUPTED

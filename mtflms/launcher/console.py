@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import signal
 import sys
 from collections.abc import Iterator
-from typing import NoReturn
 
 from mtflms.redaction import redacted
-
-
-class ArgumentParser(argparse.ArgumentParser):
-    """argparse's own, but that its errors, which quote the command, hold no secret."""
-
-    def error(self, message: str) -> NoReturn:
-        super().error(redacted(message))
 
 
 def say(text: object) -> None:

@@ -107,6 +107,5 @@ def test_bad_input_is_named_with_its_cure(words, said, capsys):
 
 
 def test_a_commands_flag_before_its_name_is_sent_after_it(capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["--card", "t4", "plan", "--model", "t5-tiny"])
+    assert main(["--card", "t4", "plan", "--model", "t5-tiny"]) == 2
     assert "go after its name" in capsys.readouterr().err
