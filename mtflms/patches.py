@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 Wrapper = Callable[..., Any]
+Stock = Callable[..., Any]  # A wrapper's first argument: the library's function, inside any earlier wrappers.
 
 
 class Patch:
@@ -26,6 +27,8 @@ class Patch:
     def stock(self) -> Callable[..., Any]:
         """The library's own function. Asking for it puts the patch in its place."""
         owner = pkgutil.resolve_name(self._owner)
+        if "stock" in vars(self):  # Importing the owner has itself added a wrapper, through `when_imported`.
+            return self.stock
         stock = getattr(owner, self._name)
 
         @functools.wraps(stock)
@@ -72,3 +75,57 @@ _ESTIMATOR = "tensorflow_estimator.python.estimator.estimator:Estimator"
 ESTIMATOR_INIT = Patch(_ESTIMATOR, "__init__")
 ESTIMATOR_TRAIN = Patch(_ESTIMATOR, "train")
 ESTIMATOR_TRAIN_MODEL = Patch(_ESTIMATOR, "_train_model")
+ESTIMATOR_EVALUATE = Patch(_ESTIMATOR, "evaluate")
+ESTIMATOR_PREDICT = Patch(_ESTIMATOR, "predict")
+ESTIMATOR_EXPORT = Patch(_ESTIMATOR, "export_saved_model")
+ESTIMATOR_EXPORT_ALL = Patch(_ESTIMATOR, "_export_all_saved_models")
+ESTIMATOR_CALL_MODEL_FN = Patch(_ESTIMATOR, "_call_model_fn")
+ESTIMATOR_SAVED_STEP = Patch("tensorflow_estimator.python.estimator.estimator", "_load_global_step_from_checkpoint_dir")
+
+# Where TensorFlow opens the cards.
+CONTEXT_START = Patch("tensorflow.python.eager.context:Context", "ensure_initialized")
+SERVER_DEF = Patch("tensorflow.python.training.server_lib", "_make_server_def")
+
+# Checkpoints and summaries.
+_SAVER = "tensorflow.python.training.basic_session_run_hooks:CheckpointSaverHook"
+SAVER_SAVE = Patch(_SAVER, "_save")
+SAVER_CALLBACKS = [Patch(_SAVER, name) for name in ("begin", "after_create_session", "before_run", "after_run", "end")]
+CHECKPOINTS_ITERATOR = Patch("tensorflow.compat.v1:train", "checkpoints_iterator")
+EVENT_WRITER_INIT = Patch("tensorflow.python.summary.writer.event_file_writer:EventFileWriter", "__init__")
+
+# TensorFlow's functions that change files, which `verify` and `plan` keep out of a model_dir.
+_FILE_IO = "tensorflow.python.lib.io._pywrap_file_io"
+FILE_OPEN_TO_WRITE = Patch(_FILE_IO, "WritableFile")
+FILE_WRITE = Patch(_FILE_IO, "WriteStringToFile")
+FILE_DELETE = Patch(_FILE_IO, "DeleteFile")
+FILE_DELETE_TREE = Patch(_FILE_IO, "DeleteRecursively")
+FILE_RENAME = Patch(_FILE_IO, "RenameFile")
+FILE_COPY = Patch(_FILE_IO, "CopyFile")
+
+# Programs that were written for TensorFlow 1, or for IBM's build of it.
+IMPORT = Patch("builtins", "__import__")
+_GPU_OPTIONS = "tensorflow.core.protobuf.config_pb2:GPUOptions.Experimental"
+GPU_OPTIONS_INIT = Patch(_GPU_OPTIONS, "__init__")
+GPU_OPTIONS_SETATTR = Patch(_GPU_OPTIONS, "__setattr__")
+
+# Gin's saving of the operative config.
+GIN_SAVER = Patch("gin.tf.utils:GinConfigSaverHook", "after_create_session")
+GIN_OPERATIVE_CONFIG = Patch("gin.config", "operative_config_str")
+GIN_MARKDOWN = Patch("gin.config", "markdown")
+
+# Mesh TF.
+_MESH_UTILS = "mesh_tensorflow.transformer.utils"
+MESH_RUN = Patch(_MESH_UTILS, "run")
+MESH_GET_ESTIMATOR = Patch(_MESH_UTILS, "get_estimator")
+MESH_PARSE_GIN = Patch(_MESH_UTILS, "parse_gin_defaults_and_flags")
+MESH_READ_INPUTS = Patch(_MESH_UTILS, "get_inputs_from_file")
+MESH_PLACEMENT_INIT = Patch("mesh_tensorflow.placement_mesh_impl:PlacementMeshImpl", "__init__")
+MESH_COPY_TO_MASTERS = Patch("mesh_tensorflow.ops:Lowering", "copy_slices_to_masters")
+
+# T5.
+_T5_MODEL = "t5.models.mtf_model:MtfModel"
+T5_ESTIMATOR = Patch(_T5_MODEL, "estimator")
+T5_TRAIN = Patch(_T5_MODEL, "train")
+T5_FINETUNE = Patch(_T5_MODEL, "finetune")
+T5_PARSE_OPERATIVE_CONFIG = Patch("t5.models.mtf_model", "_parse_operative_config")
+T5_GET_VOCABULARY = Patch("t5.models.utils", "get_vocabulary")

@@ -9,7 +9,6 @@ import functools
 import gc
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,7 +19,7 @@ from mtflms.cli import demo_task, run, t5
 from mtflms.cli.flags import Parser
 from mtflms.errors import ConfigError, PlacementError
 from mtflms.files import write_atomically
-from mtflms.launcher import launch
+from mtflms.launcher import launch, quiet
 from mtflms.launcher.console import say, unwinding_on_sigterm
 from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.planner.costs import Link
@@ -106,7 +105,7 @@ def parse(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
 
 
 def require_writable(flag: str, name: str | None) -> None:
-    """Now, and not after minutes of work."""
+    """Refuses a file that cannot be written now, and not after minutes of work."""
     if name is None:
         return
     path = Path(name).absolute()
@@ -125,12 +124,13 @@ def write(flag: str, name: str, content: str) -> None:
 
 @contextlib.contextmanager
 def opened(flags: argparse.Namespace, cards: SoftwareCards) -> Iterator[tuple[Workbench, Machine, Setting]]:
-    """Also yields what the flags ask of the command."""
+    """Starts TensorFlow, and yields the workbench, the machine, and the batch and lengths that the flags ask for."""
     say("starting TensorFlow")
     with unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix="mtflms-plan-") as scratch:
         folder = Path(scratch)
         command = _command(flags, folder)
-        with contextlib.nullcontext() if flags.verbose else _silenced():
+        # TensorFlow's import complains of CUDA, which is no concern on a machine that only plans.
+        with contextlib.nullcontext() if flags.verbose else quiet.silenced():
             _import_for(command, cards)
             from mtflms.tune.workbench import Workbench
         target = _machine(flags, None if flags.verbose else folder / "cards.log")
@@ -159,28 +159,13 @@ def _run_here(kind: str, args: list[str]) -> int:
 
 
 def _import_for(command: Command, cards: SoftwareCards) -> None:
-    """Once, for all the forks."""
+    """Imports the command's libraries here, so that each fork need not."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     launch.start_tensorflow(cards)
     compat.install()
     if command.kind == "t5":
         with contextlib.suppress(ModuleNotFoundError):  # The command itself says what to install.
             import t5.models.mesh_transformer_main  # noqa: F401
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """TensorFlow's import complains of CUDA, which is no concern on a machine that only plans."""
-    sys.stderr.flush()
-    kept, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 2)
-    try:
-        yield
-    finally:
-        sys.stderr.flush()
-        os.dup2(kept, 2)
-        os.close(kept)
-        os.close(nowhere)
 
 
 def _machine(flags: argparse.Namespace, log: Path | None) -> Machine:
@@ -198,7 +183,7 @@ def _machine(flags: argparse.Namespace, log: Path | None) -> Machine:
 
 
 def require_here(wanted: Machine) -> None:
-    """Before the search, which takes minutes."""
+    """Refuses --measure on a machine that lacks these cards, before the search, which takes minutes."""
     from mtflms.tune import local_machine
 
     sizes = forks.once(local_machine.card_sizes, Path(os.devnull))[: wanted.cards]

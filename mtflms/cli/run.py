@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import TYPE_CHECKING, Any
 
 import gin
 
-from mtflms import doctor
+from mtflms import doctor, patches
 from mtflms.cli.flags import Parser
 from mtflms.doctor import sidecar
 from mtflms.errors import ConfigError, MtflmsError
@@ -27,10 +25,14 @@ from mtflms.launcher import program as program_module
 from mtflms.launcher.console import say
 from mtflms.launcher.program import Program
 from mtflms.launcher.software_cards import SoftwareCards
+from mtflms.patches import Stock
 from mtflms.redaction import redacted
 from mtflms.report import terminal
 from mtflms.report.model import Mode
 from mtflms.runtime import failures, journal
+
+if TYPE_CHECKING:
+    from tensorflow_estimator.python.estimator.estimator import Estimator
 
 _EXAMPLES = """\
 examples:
@@ -91,7 +93,7 @@ def main(argv: Sequence[str], cards: SoftwareCards) -> int:
         say(f"running as TensorFlow 1, for {use.name} in {use.path}, line {use.line}")
     before = journal.latest()  # A program may also call mtflms itself.
     with launch.training_watched(), unnamed_devices.filled_in(), _jobs_watched() as report_dirs:
-        status: Any = 0
+        status: object = 0
         try:
             with bert_config.cleaned(args) as clean_args:
                 program.run(clean_args)
@@ -120,11 +122,9 @@ def _load_gin(files: list[str], params: list[str]) -> None:
 @contextlib.contextmanager
 def _jobs_watched() -> Iterator[list[str]]:
     """Yields a list that gains the report folder of each Estimator or other step. The sidecar follows the latest."""
-    from tensorflow_estimator.python.estimator.estimator import Estimator
-
     from mtflms.frontends import first_batch
 
-    stock, bindings, pid = Estimator.__init__, gin_state.bindings(), os.getpid()
+    bindings, pid = gin_state.bindings(), os.getpid()
     report_dirs: list[str] = []
 
     def begin(folder: str) -> None:
@@ -136,16 +136,11 @@ def _jobs_watched() -> Iterator[list[str]]:
             watcher.enter_context(sidecar.watch(folder))
         report_dirs.append(folder)
 
-    @functools.wraps(stock)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock(self, *args, **kwargs)
-        begin(report_folder(self.model_dir))
+    def init(stock: Stock, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        stock(estimator, *args, **kwargs)
+        begin(report_folder(estimator.model_dir))
 
-    with (
-        contextlib.ExitStack() as watcher,
-        mock.patch.object(Estimator, "__init__", init),
-        first_batch.announced_to(begin),
-    ):
+    with contextlib.ExitStack() as watcher, patches.ESTIMATOR_INIT.added(init), first_batch.announced_to(begin):
         yield report_dirs
 
 

@@ -121,6 +121,7 @@ def _run(this: launch.Launch, argv: list[str]) -> None:
         try:
             launch.load_gin(loader, files, params, read_by_code=["MIXTURE_NAME"])
         finally:
+            this.log_command()
             this.set_mode(command.report_mode())
         watching.enter_context(launch.training_watched())
         return this.folder

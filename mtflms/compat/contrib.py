@@ -5,8 +5,7 @@ from __future__ import annotations
 import importlib.machinery
 import sys
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -14,24 +13,24 @@ NAME = "tensorflow.contrib"
 
 
 def layer_norm(
-    inputs: Any,
+    inputs: tf.Tensor,
     center: bool = True,
     scale: bool = True,
-    activation_fn: Callable[[Any], Any] | None = None,
-    reuse: Any = None,
-    variables_collections: Any = None,
-    outputs_collections: Any = None,
+    activation_fn: Callable[[tf.Tensor], tf.Tensor] | None = None,
+    reuse: object = None,
+    variables_collections: Sequence[str] | dict[str, Sequence[str]] | None = None,
+    outputs_collections: str | Sequence[str] | None = None,
     trainable: bool = True,
     begin_norm_axis: int = 1,
     begin_params_axis: int = -1,
-    scope: Any = None,
-) -> Any:
+    scope: str | tf.VariableScope | None = None,
+) -> tf.Tensor:
     """Its variables have the names that they have in TensorFlow 1's checkpoints."""
     with tf.variable_scope(scope, "LayerNorm", [inputs], reuse=reuse):
         inputs = tf.convert_to_tensor(inputs)
         rank, dtype = inputs.shape.rank, inputs.dtype.base_dtype
 
-        def parameter(name: str, initializer: Any) -> Any:
+        def parameter(name: str, initializer: Callable[..., tf.Tensor]) -> tf.Variable:
             own = variables_collections.get(name) if isinstance(variables_collections, dict) else variables_collections
             collections = [tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.MODEL_VARIABLES, *(own or ())]
             shape = inputs.shape[begin_params_axis:]
@@ -49,15 +48,17 @@ def layer_norm(
         return outputs
 
 
-def xavier_initializer(uniform: bool = True, seed: int | None = None, dtype: Any = tf.float32) -> Any:
+def xavier_initializer(
+    uniform: bool = True, seed: int | None = None, dtype: tf.DType = tf.float32
+) -> Callable[..., tf.Tensor]:
     return (tf.glorot_uniform_initializer if uniform else tf.glorot_normal_initializer)(seed, dtype)
 
 
-def l1_regularizer(scale: Any, scope: Any = None) -> Callable[[Any], Any]:
+def l1_regularizer(scale: float, scope: str | None = None) -> Callable[[tf.Tensor], tf.Tensor]:
     return lambda weights: scale * tf.reduce_sum(tf.abs(weights))
 
 
-def l2_regularizer(scale: Any, scope: Any = None) -> Callable[[Any], Any]:
+def l2_regularizer(scale: float, scope: str | None = None) -> Callable[[tf.Tensor], tf.Tensor]:
     return lambda weights: scale * tf.nn.l2_loss(weights)
 
 
@@ -77,11 +78,11 @@ def install() -> types.ModuleType:
     return _module(NAME, {name: _module(f"{NAME}.{name}", members) for name, members in parts.items()})
 
 
-def _members(module: Any) -> dict[str, Any]:
+def _members(module: types.ModuleType) -> dict[str, object]:
     return {name: getattr(module, name) for name in dir(module) if not name.startswith("_")}
 
 
-def _module(name: str, members: dict[str, Any]) -> types.ModuleType:
+def _module(name: str, members: Mapping[str, object]) -> types.ModuleType:
     module = types.ModuleType(name, "A stand-in from mtflms.compat.")
     spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
     vars(module).update(members, __spec__=spec, __path__=[])

@@ -6,18 +6,19 @@ whose models no longer train. TensorFlow's own modules still get it.
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import functools
 import importlib
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from mtflms import patches
 from mtflms.compat import tf1_names
+from mtflms.patches import Stock
 
 _NAME = "tensorflow.python.keras"
 
@@ -25,11 +26,13 @@ _NAME = "tensorflow.python.keras"
 class _View(types.ModuleType):
     """Has the names of its sources. For a name that several have, the first one counts."""
 
-    def __init__(self, name: str, *sources: Any, **own: Any) -> None:
+    _sources: tuple[object, ...]
+
+    def __init__(self, name: str, *sources: object, **own: object) -> None:
         super().__init__(name)
         vars(self).update(own, _sources=sources, __all__=[n for n in dir(sources[0]) if n[0] != "_"])
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         found = [getattr(source, name) for source in self._sources if hasattr(source, name)]
         is_keras = self.__name__.startswith(_NAME) and name[0] != "_"
         if is_keras and (not found or isinstance(found[0], types.ModuleType)):
@@ -56,21 +59,26 @@ def _view(name: str) -> _View:
 
 
 def install(packages: Collection[str] = ()) -> None:
-    """It holds in local modules, and in `packages`."""
-    stock_import = builtins.__import__
+    """Redirects these imports in the program's local modules, and in `packages`."""
 
-    @functools.wraps(stock_import)
-    def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def import_(
+        stock: Stock,
+        name: str,
+        globals: dict[str, Any] | None = None,
+        locals: object = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> types.ModuleType:
         is_inside = f"{name}.".startswith(f"{_NAME}.")
         asks = is_inside or (name == "tensorflow.python" and "keras" in (fromlist or ()))
         if level or not (asks and globals and _is_the_programs(globals, packages)):
-            return stock_import(name, globals, locals, fromlist, level)
+            return stock(name, globals, locals, fromlist, level)
         if is_inside and fromlist:
             return _view(name)
         python = _View("tensorflow.python", importlib.import_module("tensorflow.python"), keras=_view(_NAME))
-        return python if fromlist else _View("tensorflow", stock_import("tensorflow", globals), python=python)
+        return python if fromlist else _View("tensorflow", stock("tensorflow", globals), python=python)
 
-    builtins.__import__ = import_
+    patches.IMPORT.add(import_)
 
 
 def _is_the_programs(names: dict[str, Any], packages: Collection[str]) -> bool:

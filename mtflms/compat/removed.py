@@ -10,6 +10,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
 from mtflms.compat.imports import is_missing, stand_in, when_imported
@@ -32,7 +33,7 @@ def prefer_keras_2() -> None:
         os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 
 
-def restore(tf: Any) -> None:
+def restore(tf: ModuleType) -> None:
     """Does nothing to a TensorFlow that has Estimator, or to a stray module of that name."""
     if "estimator" in vars(tf) or "compat" not in vars(tf):
         return
@@ -57,17 +58,15 @@ def _folder(package: str) -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def _attach(module: Any, version: int) -> None:
+def _attach(module: ModuleType, version: int) -> None:
     from tensorflow.python.util.lazy_loader import LazyLoader
 
-    def attach(owner: Any, name: str, source: str) -> None:
+    def attach(owner: ModuleType, name: str, source: str) -> None:
         package, *parents, _ = source.split(".")
         if folder := _folder(package):
             setattr(owner, name, LazyLoader(name, vars(owner), source))
-            owner.__path__ = [
-                str(folder.joinpath(*parents)),
-                *owner.__path__,
-            ]  # For `from tensorflow.estimator import`.
+            # For `from tensorflow.estimator import`.
+            owner.__path__ = [str(folder.joinpath(*parents)), *owner.__path__]
 
     attach(module, "estimator", f"tensorflow_estimator.python.estimator.api._v{version}.estimator")
     if version == 1:  # With Keras 3 these two are there, and each of their members raises.

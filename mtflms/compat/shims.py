@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 
 from mtflms.compat.imports import is_missing, stand_in
+
+if TYPE_CHECKING:
+    from tensorflow.compat.v1.data import Dataset
 
 
 def tensor_conversion_function() -> None:
@@ -48,7 +52,7 @@ def tpu_estimator_modules() -> None:
 def tensorflow_datasets() -> None:
     """Mesh TF imports `tensorflow_datasets` without declaring it, and needs only `as_numpy` for local data."""
 
-    def as_numpy(dataset: Any) -> Any:
+    def as_numpy(dataset: Dataset) -> Iterator[object]:
         import tensorflow.compat.v1 as tf
 
         if tf.executing_eagerly():

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import re
 import sys
 import traceback
 import types
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from mtflms import patches
 from mtflms.compat import contrib, tf1_names
 from mtflms.errors import ConfigError
+from mtflms.patches import Stock
 
 _MADE_FOR_TF2 = re.compile(r"mtflms|tensorflow(_estimator)?|tensorboard|(tf_)?keras")
 _NO_ATTRIBUTE = re.compile(r"module '(tensorflow[\w.]*)' has no attribute '(\w+)'")
@@ -24,7 +25,7 @@ _INTERNAL_PREFIX = re.compile(r"^tensorflow(_estimator\.python\.estimator\.api)?
 
 
 class _TensorFlow1(types.ModuleType):
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         for source in (tf.compat.v1, tf):
             if hasattr(source, name):
                 return getattr(source, name)
@@ -42,7 +43,6 @@ def install(packages: Collection[str] = ()) -> None:
     tf.compat.v1.disable_v2_behavior()
     old = _TensorFlow1("tensorflow")
     vars(old).update(contrib=contrib.install(), compat=tf.compat, __path__=tf.__path__, __spec__=tf.__spec__)
-    stock_import = builtins.__import__
 
     @functools.cache
     def sees_tf1(package: str, file: str | None) -> bool:
@@ -53,9 +53,15 @@ def install(packages: Collection[str] = ()) -> None:
         tree = tf1_names.parse(Path(file))
         return bool(tree and tf1_names.use_in(tree, Path(file)))
 
-    @functools.wraps(stock_import)
-    def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        module = stock_import(name, globals, locals, fromlist, level)
+    def import_(
+        stock: Stock,
+        name: str,
+        globals: dict[str, Any] | None = None,
+        locals: object = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> types.ModuleType:
+        module: types.ModuleType = stock(name, globals, locals, fromlist, level)
         if level or name.partition(".")[0] != "tensorflow" or not globals:
             return module
         if not sees_tf1(str(globals.get("__name__")).partition(".")[0], globals.get("__file__")):
@@ -63,14 +69,11 @@ def install(packages: Collection[str] = ()) -> None:
         if module.__name__ == "tensorflow":
             return old
         # As in `from tensorflow.train import AdamOptimizer`, where only the submodule is returned.
-        is_public = name.split(".")[1] not in ("compat", "contrib", "python", "core")
-        return (
-            sys.modules.get(name.replace("tensorflow", "tensorflow._api.v2.compat.v1", 1), module)
-            if is_public
-            else module
-        )
+        if name.split(".")[1] in ("compat", "contrib", "python", "core"):
+            return module
+        return sys.modules.get(name.replace("tensorflow", "tensorflow._api.v2.compat.v1", 1), module)
 
-    builtins.__import__ = import_
+    patches.IMPORT.add(import_)
 
 
 def missing_symbol(error: BaseException, is_tf1: bool) -> ConfigError | None:

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import ml_dtypes  # noqa: F401  Importing it teaches NumPy bfloat16.
 import numpy as np
@@ -85,7 +85,7 @@ class Settings:
             raise ConfigError(f"{path} does not hold a JSON object.", "Mend it, or download it again.")
         return cls(values, path)
 
-    def get(self, key: str, kind: type, default: Any) -> Any:
+    def get(self, key: str, kind: type, default: object) -> Any:
         value = self._value(key, default)
         wanted = {str: "text", bool: "true or false", list: "a list", dict: "an object"}[kind]
         return value if isinstance(value, kind) else self._refuse(key, wanted)
@@ -100,7 +100,7 @@ class Settings:
         value = self._value(key, default)
         return float(value) if type(value) in (int, float) and 0 <= value < 1 else self._refuse(key, "from 0 to 1")
 
-    def one_of(self, key: str, default: Any, supported: Collection[Any]) -> Any:
+    def one_of(self, key: str, default: object, supported: Collection[object]) -> Any:
         """For a setting that changes the architecture."""
         value = self._value(key, default)
         if value not in list(supported):
@@ -111,10 +111,10 @@ class Settings:
             )
         return value
 
-    def _value(self, key: str, default: Any) -> Any:
+    def _value(self, key: str, default: object) -> Any:
         return default if self._values.get(key) is None else self._values[key]
 
-    def _refuse(self, key: str, wanted: str) -> Any:
+    def _refuse(self, key: str, wanted: str) -> NoReturn:
         found = json.dumps(self._values.get(key))[:80]
         raise ConfigError(f"{self._file} has {key} = {found}, which is not {wanted}.", "Mend it, or download it again.")
 
@@ -165,7 +165,7 @@ def _weight_files(source: Source) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[safe_open]:
     try:
         with safe_open(path, framework="np") as file:
             yield file

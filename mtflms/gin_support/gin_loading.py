@@ -13,11 +13,13 @@ import re
 import tokenize
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import gin
 from gin import config as gin_config
 from gin import config_parser
+from gin.config import Configurable, ParseContext
+from gin.config_parser import BindingStatement, ImportStatement, IncludeStatement
 
 from mtflms import redaction
 from mtflms.errors import ConfigError
@@ -50,7 +52,8 @@ class Origin:
         return self.kind in ("command", "file")
 
 
-_origins: dict[gin_state.Key, tuple[Any, Origin]] = {}
+# One for the process, as is Gin's config, which it annotates. The value tells whether code has bound another since.
+_origins: dict[gin_state.Key, tuple[object, Origin]] = {}
 
 
 def origin_of(key: gin_state.Key) -> Origin | None:
@@ -110,7 +113,9 @@ class Loader:
             self._load_text(text, kind, path, (*parents, path), context)
         gin_config._IMPORTS.update(context.imports)
 
-    def _load_text(self, text: str, kind: Kind, path: str | None, parents: tuple[str, ...], context: Any) -> None:
+    def _load_text(
+        self, text: str, kind: Kind, path: str | None, parents: tuple[str, ...], context: ParseContext
+    ) -> None:
         redaction.of_process().learn(text)
         flag = "" if path else f"--gin_param {redaction.of_process().argument(text)[:200]!r}"
 
@@ -122,11 +127,11 @@ class Loader:
             parser = config_parser.ConfigParser(text + "\n", _Delegate())
             for statement in parser:
                 origin = Origin(kind, place(statement.location.line_num))
-                if isinstance(statement, config_parser.BindingStatement):
+                if isinstance(statement, BindingStatement):
                     self._bind(statement, origin)
-                elif isinstance(statement, config_parser.ImportStatement):
+                elif isinstance(statement, ImportStatement):
                     self._import(statement, origin, context)
-                elif isinstance(statement, config_parser.IncludeStatement):
+                elif isinstance(statement, IncludeStatement):
                     self._load_file(statement.filename, parents, origin.place)
         except (SyntaxError, tokenize.TokenError, RecursionError, LookupError, TypeError, ValueError) as error:
             line = min(parser.current_token.start[0], text.rstrip().count("\n") + 1) if parser else 1
@@ -140,13 +145,13 @@ class Loader:
             reason = "Gin cannot parse this value." if is_private else _reason(error)
             raise ConfigError(f"{place(line)}: {reason}", _syntax_fix(source, path is None)) from None
 
-    def _import(self, statement: Any, origin: Origin, context: Any) -> None:
+    def _import(self, statement: ImportStatement, origin: Origin, context: ParseContext) -> None:
         try:
             context.process_import(statement)
         except ImportError as error:
             self._dropped.append(f"{origin.place}: {statement.format()} ({error})")
 
-    def _bind(self, statement: Any, origin: Origin) -> None:
+    def _bind(self, statement: BindingStatement, origin: Origin) -> None:
         scope, selector, parameter, value, _ = statement
         name = "/".join(filter(None, (scope, selector)))
         binding = f"{name}.{parameter}" if parameter else name
@@ -186,20 +191,20 @@ _Unknown = gin_config._UnknownConfigurableReference
 
 
 class _Delegate(gin_config.ParserDelegate):
-    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
+    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> object:
         if _lookup(scoped_selector.rpartition("/")[2]):
             return super().configurable_reference(scoped_selector, evaluate)
         return _Unknown(scoped_selector, evaluate)
 
 
-def _lookup(selector: str) -> Any:
+def _lookup(selector: str) -> Configurable | None:
     try:
         return gin_config._parse_context().get_configurable(selector)
     except (NameError, AttributeError):  # Dynamic registration's ways to say that there is none.
         return None
 
 
-def _needs_missing_package(key: gin_state.Key, value: Any) -> bool:
+def _needs_missing_package(key: gin_state.Key, value: object) -> bool:
     is_custom_packing = key[1].endswith(".pack_dataset") and key[2] == "use_custom_ops" and value is True
     return is_custom_packing and importlib.util.find_spec("tensor2tensor") is None
 
@@ -244,7 +249,7 @@ def _syntax_fix(source: str, is_flag: bool) -> str:
     return gin_flag(match[1], value) if is_flag else f"{match[1]} = {value!r}"
 
 
-def _unknown_name_fix(selector: str, statement: Any) -> str:
+def _unknown_name_fix(selector: str, statement: BindingStatement) -> str:
     names = {name.rpartition(".")[2].lower(): name for name in gin_state.parameters()}
     close = difflib.get_close_matches(selector.rpartition(".")[2].lower(), names, n=1, cutoff=0.75)
     if not close:
@@ -255,12 +260,12 @@ def _unknown_name_fix(selector: str, statement: Any) -> str:
     return f"Did you mean {name}?"
 
 
-def _unknown_parameter_fix(configurable: Any, statement: Any) -> str:
+def _unknown_parameter_fix(configurable: Configurable, statement: BindingStatement) -> str:
     known = gin_state.parameters().get(configurable.selector, [])
     close = difflib.get_close_matches(statement.arg_name.lower(), set(known) - {statement.arg_name}, n=1)
     return _rebinding(statement, statement.selector, close[0]) if close else f"It has: {', '.join(known)}."
 
 
-def _rebinding(statement: Any, selector: str, parameter: str) -> str:
+def _rebinding(statement: BindingStatement, selector: str, parameter: str) -> str:
     binding = f"{statement.scope}/{selector}.{parameter}".lstrip("/")
     return f"Replace it with {gin_flag(binding, statement.value)}"

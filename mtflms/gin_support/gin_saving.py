@@ -6,35 +6,38 @@ A later run loads both files, so they keep their secrets. TensorBoard's copy is 
 from __future__ import annotations
 
 import collections
-import functools
 import os
 import re
 import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import TYPE_CHECKING, Any
 
 import tensorflow.compat.v1 as tf
-from gin.config import markdown
 
+from mtflms import patches
 from mtflms.files import report_folder
 from mtflms.gin_support import gin_state
+from mtflms.patches import Stock
 from mtflms.redaction import redacted
+
+if TYPE_CHECKING:
+    from gin.tf.utils import GinConfigSaverHook
 
 _IMPORT = re.compile(r"(?m)^(?:import|from) (\w+).*\n")
 
 
-def separate_own_bindings(hooks: Iterable[Any], model_dir: str | None) -> None:
+def separate_own_bindings(hooks: Iterable[object], model_dir: str | None) -> None:
     """Makes each GinConfigSaverHook among `hooks` save stock's bindings only, and ours in `mtflms/config.gin`.
 
     The hooks are changed in place, and twice is harmless. With no model_dir, ours go under the hook's own folder.
     """
     saver_class = getattr(sys.modules.get("gin.tf.utils"), "GinConfigSaverHook", ())
-    savers = [hook for hook in hooks if isinstance(hook, saver_class)]
+    savers: list[GinConfigSaverHook] = [hook for hook in hooks if isinstance(hook, saver_class)]
     for hook in savers:
-        hook.after_create_session = functools.partial(_save_both, hook, model_dir or hook._output_dir)
+        hook._mtflms_model_dir = model_dir or hook._output_dir
+        patches.GIN_SAVER.add(_save_both)
     if model_dir and not savers and _own_keys(gin_state.bindings()):
         _save_own(model_dir)
 
@@ -75,21 +78,27 @@ def _own_keys(bound: gin_state.Bindings) -> set[gin_state.Key]:
     return own
 
 
-def _save_both(hook: Any, model_dir: str, session: Any = None, coord: Any = None) -> None:
+def _save_both(stock: Stock, hook: GinConfigSaverHook, *args: Any, **kwargs: Any) -> None:
+    if not hasattr(hook, "_mtflms_model_dir"):
+        stock(hook, *args, **kwargs)
+        return
     folder = hook._output_dir
     if hook._summarize_config and not hook._summary_writer:
         hook._summary_writer = tf.summary.FileWriterCache.get(folder)
     # Gin writes in place, and a kill could leave half of the file that the next run loads.
     with (
         tempfile.TemporaryDirectory() as scratch,
-        mock.patch.object(hook, "_output_dir", scratch),
-        mock.patch("gin.config.operative_config_str", stock_config),
-        mock.patch("gin.config.markdown", lambda text: markdown(redacted(text))),
+        patches.GIN_OPERATIVE_CONFIG.added(lambda *args, **kwargs: stock_config()),
+        patches.GIN_MARKDOWN.added(lambda markdown, text: markdown(redacted(text))),
     ):
-        type(hook).after_create_session(hook, session, coord)
+        hook._output_dir = scratch
+        try:
+            stock(hook, *args, **kwargs)
+        finally:
+            hook._output_dir = folder
         for file in Path(scratch).iterdir():
             _replace(folder, file.name, file.read_text(encoding="utf-8"))
-    _save_own(model_dir)
+    _save_own(hook._mtflms_model_dir)
 
 
 def _save_own(model_dir: str) -> None:

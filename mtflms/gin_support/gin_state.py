@@ -15,7 +15,7 @@ Key = tuple[str, str, str]  # Scope, full selector and parameter. A macro's name
 Bindings = dict[Key, Any]
 
 MACRO = "gin.macro"
-UNBOUND: Any = object()
+UNBOUND = object()
 
 
 def key_of(binding: str) -> Key:
@@ -32,7 +32,7 @@ def bindings() -> Bindings:
     return _flat(gin_config._CONFIG)
 
 
-def bound_to(key: Key) -> Any:
+def bound_to(key: Key) -> object:
     """One of `bindings()`, or UNBOUND, without the cost of listing them all."""
     return gin_config._CONFIG.get(key[:2], {}).get(key[2], UNBOUND)
 
@@ -43,28 +43,28 @@ def operative_bindings() -> Bindings:
         return _flat(gin_config._OPERATIVE_CONFIG)
 
 
-def _flat(config: Mapping[tuple[str, str], Mapping[str, Any]]) -> Bindings:
+def _flat(config: Mapping[tuple[str, str], Mapping[str, object]]) -> Bindings:
     return {(*owner, name): value for owner, values in config.items() for name, value in values.items()}
 
 
 def to_text(chosen: Bindings) -> str:
     """Returns a Gin file of these bindings, under every import that has been parsed."""
-    config: dict[tuple[str, str], dict[str, Any]] = {}
+    config: dict[tuple[str, str], dict[str, object]] = {}
     for (scope, selector, name), value in chosen.items():
         config.setdefault((scope, selector), {})[name] = value
     return gin_config._config_str(config)
 
 
-def references(value: Any) -> list[Any]:
+def references(value: object) -> list[gin_config.ConfigurableReference]:
     """The `@configurable` and `%macro` references anywhere in a value."""
     return list(gin_config.iterate_references([value]))
 
 
-def macros_in(value: Any) -> list[str]:
+def macros_in(value: object) -> list[str]:
     return ["/".join(ref.scopes) for ref in references(value) if ref.configurable.selector == MACRO]
 
 
-def value_of(binding: str, default: Any = None) -> Any:
+def value_of(binding: str, default: object = None) -> Any:
     """Returns what is bound, in the binding's scope or outside it, with macros expanded."""
     scope, selector, name = key_of(binding)
     bound = gin_config._get_bindings(selector, scope.split("/"))
@@ -83,17 +83,17 @@ def _expanded(value: Any, within: tuple[str, ...]) -> Any:
     return value
 
 
-def evaluated(value: Any) -> Any:
+def evaluated(value: object) -> Any:
     """Returns a bound value as a configurable would get it. This one does call what the value refers to."""
     return copy.deepcopy(value) if references(value) else value
 
 
-def refers_to(value: Any, name: str) -> bool:
+def refers_to(value: object, name: str) -> bool:
     """Whether the value is a reference to a configurable of that name."""
     return isinstance(value, gin_config.ConfigurableReference) and value.configurable.name == name
 
 
-def bind(key: Key, value: Any) -> None:
+def bind(key: Key, value: object) -> None:
     """Binds a value, or removes the binding if it is UNBOUND, even in a locked config."""
     if value is UNBOUND:
         gin_config._CONFIG.get(key[:2], {}).pop(key[2], None)
@@ -102,7 +102,7 @@ def bind(key: Key, value: Any) -> None:
 
 
 @contextlib.contextmanager
-def bound(values: Mapping[str, Any]) -> Iterator[None]:
+def bound(values: Mapping[str, object]) -> Iterator[None]:
     """Binds these values for the length of a block."""
     before = bindings()
     keyed = {key_of(binding): value for binding, value in values.items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
 from typing import Any
@@ -10,20 +9,22 @@ from typing import Any
 import gin
 import tensorflow as tf
 
+from mtflms import patches
 from mtflms.compat.imports import stand_in
 from mtflms.config import SwapConfig
+from mtflms.patches import Stock
 
 _CLASSES = ["LMS", "LMSKerasCallback", "LMSSessionRunHook"]
 _FIELD = "lms_enabled"
 
 
 class _Switch:
-    """IBM's was one for the process as well. `mtflms run` plans in any case, so only switching it off does anything."""
+    """IBM's `lms_enabled`, one for the process. `mtflms run` plans in any case, so only turning it off has effect."""
 
     def __init__(self) -> None:
         self._is_on, self._is_allowed = False, SwapConfig().enabled
 
-    def set(self, lms_enabled: bool) -> None:
+    def set(self, lms_enabled: object) -> None:
         self._is_on = bool(lms_enabled)
         with gin.unlock_config():
             gin.bind_parameter("mtflms.SwapConfig.enabled", self._is_on and self._is_allowed)
@@ -41,30 +42,30 @@ def install() -> None:
     for module in (tf.config.experimental, tf.compat.v1.config.experimental, tf.compat.v2.config.experimental):
         module.set_lms_enabled, module.get_lms_enabled = switch.set, switch.get
         module.set_lms_defrag_enabled = lambda enabled: None  # A plan allows for fragmentation.
-    _add_field(tf.compat.v1.GPUOptions.Experimental, switch)
+    _add_field(switch)
 
 
-def _class(name: str) -> Any:
+def _class(name: str) -> type:
     """They are Keras callbacks, and a program that does not use them need not wait for Keras to load."""
     if name not in _CLASSES:
         raise AttributeError(f"module 'tensorflow_large_model_support' has no attribute {name!r}")
     return getattr(importlib.import_module("mtflms.tflms"), name)
 
 
-def _add_field(message: Any, switch: _Switch) -> None:
-    stock_init, stock_set = message.__init__, message.__setattr__
+def _add_field(switch: _Switch) -> None:
+    """Gives `GPUOptions.Experimental` the fields that it has in IBM's build."""
 
-    @functools.wraps(stock_init)
-    def init(self: Any, **fields: Any) -> None:
+    def init(stock: Stock, options: tf.compat.v1.GPUOptions.Experimental, **fields: Any) -> None:
         if _FIELD in fields:
             switch.set(fields.pop(_FIELD))
-        stock_init(self, **fields)
+        stock(options, **fields)
 
-    def set_field(self: Any, name: str, value: Any) -> None:
+    def set_field(stock: Stock, options: tf.compat.v1.GPUOptions.Experimental, name: str, value: object) -> None:
         if name == _FIELD:
             switch.set(value)
         elif name != "lms_defrag_enabled":
-            stock_set(self, name, value)
+            stock(options, name, value)
 
-    message.__init__, message.__setattr__ = init, set_field
-    setattr(message, _FIELD, property(lambda self: switch.get()))
+    patches.GPU_OPTIONS_INIT.add(init)
+    patches.GPU_OPTIONS_SETATTR.add(set_field)
+    setattr(tf.compat.v1.GPUOptions.Experimental, _FIELD, property(lambda options: switch.get()))

@@ -29,9 +29,6 @@ from mtflms.runtime import failures, journal
 
 LOG_NAME = "run.log"
 
-# Only the Gin files can tell that a macro on the command line is a secret, so the log gets the command after them.
-_awaiting_command: list[Launch] = []
-
 
 class Launch:
     """One run of a launcher.
@@ -46,6 +43,7 @@ class Launch:
         self.log_path = folder / LOG_NAME
         self.mode: Mode = "train"
         self._watcher = contextlib.ExitStack()
+        self._has_logged_command = False
 
     def set_mode(self, mode: Mode) -> None:
         if mode != self.mode:
@@ -54,6 +52,12 @@ class Launch:
 
     def log(self, text: str) -> None:
         self._append(redacted(text))
+
+    def log_command(self) -> None:
+        """Logs the command line, once. Call it after `load_gin`: only the Gin files tell that a macro is a secret."""
+        if not self._has_logged_command:
+            self._has_logged_command = True
+            self._append(f"mtflms: the command: {shlex.join(redacted_argv(sys.orig_argv))}\n")
 
     def _append(self, text: str) -> None:
         with contextlib.suppress(OSError), self.log_path.open("a", errors="backslashreplace") as log:
@@ -70,22 +74,16 @@ def launched(model_dir: str | None, verbose: bool) -> Iterator[Launch]:
     launch = Launch(_writable_folder(model_dir))
     with quiet.logging_to(launch.log_path, verbose), launch._watcher:
         launch._watch()
-        _awaiting_command.append(launch)
         try:
             try:
                 yield launch
             finally:
-                _log_command()
+                launch.log_command()
             _log_verdict(launch)
         except MtflmsError as error:
             raise _recorded(without_gin_trail(error), launch) from None
         except Exception as error:
             raise _explained(error, launch) from None
-
-
-def _log_command() -> None:
-    while _awaiting_command:
-        _awaiting_command.pop()._append(f"mtflms: the command: {shlex.join(redacted_argv(sys.orig_argv))}\n")
 
 
 def _log_verdict(launch: Launch) -> None:
@@ -124,7 +122,6 @@ def load_gin(
 ) -> None:
     """Parses and checks a command's Gin flags, so that a bad value fails now and not after the model is built."""
     loader.load(files, params)
-    _log_command()
     for finding in (*loader.findings(), *gin_checks.check_macros(loader.macros_mentioned, read_by_code)):
         journal.note(finding)
     SwapConfig()
@@ -168,7 +165,7 @@ def _is_folder(path: str) -> bool:
 
 
 def without_gin_trail(error: MtflmsError) -> MtflmsError:
-    """Gin adds a line to an exception for each configurable that it passes through."""
+    """Returns the error without the line that Gin adds for each configurable that it passes through."""
     kind = next(k for k in (ConfigError, PlacementError, DoesNotFitError, MtflmsError) if isinstance(error, k))
     plain = kind(error.finding.message)
     plain.finding = error.finding
@@ -196,7 +193,7 @@ def _explained(error: Exception, launch: Launch) -> MtflmsError:
 
 
 def for_this_run(cause: Finding) -> Finding:
-    """The doctor's cure for a full card is to use mtflms, which this run does."""
+    """Gives an out-of-memory finding a fix that suits this run. The doctor's own fix is to start using mtflms."""
     report = journal.latest()
     if cause.code != "device_oom" or report is None:
         return cause

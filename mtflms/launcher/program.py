@@ -23,11 +23,13 @@ _HEAD_BYTES = 1024
 
 @dataclass(frozen=True)
 class Program:
-    """Attributes:
-    name: The path or the module, as `sys.argv[0]` or `-m` has it.
-    source: The file that runs first.
-    home: What `sys.path` starts with.
-    packages: The installed packages that are the program's own code, and not its libraries.
+    """The program that `mtflms run` is given.
+
+    Attributes:
+        name: The path or the module, as `sys.argv[0]` or `-m` has it.
+        source: The file that runs first.
+        home: What `sys.path` starts with.
+        packages: The installed packages that are the program's own code, and not its libraries.
     """
 
     name: str

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from mtflms import patches
 from mtflms.frontends import extra_hooks
+from mtflms.patches import Stock
 from mtflms.runtime import journal
 from mtflms.units import format_size
 
@@ -30,75 +30,71 @@ _EXPORTED = "SavedModel written to: %s"
 @contextlib.contextmanager
 def shown() -> Iterator[None]:
     """Within this block, every Estimator that mtflms wraps shows its training and its exports."""
-    stock = tf.estimator.Estimator.train
-    limits: dict[str, Any] = {}
+    arguments: dict[str, Any] = {}
 
-    @functools.wraps(stock)
-    def train(*args: Any, **kwargs: Any) -> Any:
-        limits.clear()
-        limits.update(inspect.signature(stock).bind(*args, **kwargs).arguments)
+    def train(stock: Stock, *args: Any, **kwargs: Any) -> tf.estimator.Estimator:
+        nonlocal arguments
+        arguments = inspect.signature(patches.ESTIMATOR_TRAIN.stock).bind(*args, **kwargs).arguments
         return stock(*args, **kwargs)
 
-    def make_hook(spec: Any, batch_size: int | None) -> ProgressHook:
-        hook = ProgressHook(spec.loss, batch_size, limits.get("steps"), limits.get("max_steps"))
+    def make_hook(spec: tf.estimator.EstimatorSpec, batch_size: int | None) -> ProgressHook:
+        hook = ProgressHook(spec.loss, batch_size, arguments.get("steps"), arguments.get("max_steps"))
         cleanup.callback(hook.close)  # Estimator does not end the hooks of a run that raises.
         return hook
 
-    with contextlib.ExitStack() as cleanup, mock.patch.object(tf.estimator.Estimator, "train", train):
-        cleanup.enter_context(extra_hooks.added(make_hook))
-        export = _naming_its_folder(tf.estimator.Estimator._export_all_saved_models)
-        cleanup.enter_context(mock.patch.object(tf.estimator.Estimator, "_export_all_saved_models", export))
+    with (
+        contextlib.ExitStack() as cleanup,
+        patches.ESTIMATOR_TRAIN.added(train),
+        patches.ESTIMATOR_EXPORT_ALL.added(_export_and_log_folder),
+        extra_hooks.added(make_hook),
+    ):
         yield
 
 
-def _naming_its_folder(stock: Callable[..., bytes]) -> Callable[..., bytes]:
+def _export_and_log_folder(stock: Stock, *args: Any, **kwargs: Any) -> bytes:
     """Estimator logs the temporary folder that it exports to, and then renames that folder."""
 
     def is_kept(record: logging.LogRecord) -> bool:
         return record.msg != _EXPORTED
 
-    @functools.wraps(stock)
-    def export(*args: Any, **kwargs: Any) -> bytes:
-        logger = tf.get_logger()
-        logger.addFilter(is_kept)
-        try:
-            folder = stock(*args, **kwargs)
-        finally:
-            logger.removeFilter(is_kept)
-        logger.info(_EXPORTED, os.fsdecode(folder))
-        return folder
-
-    return export
+    logger = tf.get_logger()
+    logger.addFilter(is_kept)
+    try:
+        folder = stock(*args, **kwargs)
+    finally:
+        logger.removeFilter(is_kept)
+    logger.info(_EXPORTED, os.fsdecode(folder))
+    return folder
 
 
 class ProgressHook(tf.train.SessionRunHook):
-    """Fetches only the loss, which Estimator fetches anyway. `steps` and `max_steps` are those of `train`."""
+    """Shows the step, the loss and the speed. `steps` and `max_steps` are those of `train`."""
 
-    def __init__(self, loss: Any, batch_size: int | None, steps: int | None, max_steps: int | None) -> None:
+    def __init__(self, loss: tf.Tensor, batch_size: int | None, steps: int | None, max_steps: int | None) -> None:
         self._loss, self._batch_size, self._steps, self._last_step = loss, batch_size, steps, max_steps
         self._bar: Progress | None = None
         self._losses: list[float] = []
         self._step = self._first_step = 0
         self._shown_at: float | None = None
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         # Counted from here on: a fetch of the global step races with its increment.
         counter = tf.train.get_global_step(session.graph)
         self._step = self._first_step = 0 if counter is None else int(session.run(counter))
         if self._steps is not None:
             self._last_step = self._step + self._steps
 
-    def before_run(self, run_context: Any) -> Any:
-        return tf.train.SessionRunArgs(self._loss)
+    def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
+        return tf.train.SessionRunArgs(self._loss)  # Estimator fetches it anyway, so the step stays the same.
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         self._step += 1
         self._losses.append(float(np.mean(run_values.results)))
         pause = _BAR_SECONDS if self._bar else _LINE_SECONDS
         if self._shown_at is None or time.monotonic() - self._shown_at >= pause:
             self._show()
 
-    def end(self, session: Any) -> None:
+    def end(self, session: tf.Session) -> None:
         if self._losses:
             self._show()
         self.close()

@@ -12,8 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
-from unittest import mock
+from typing import IO, BinaryIO
 
 from mtflms import redaction
 from mtflms.launcher import log_filter
@@ -35,7 +34,10 @@ def logging_to(path: Path, verbose: bool) -> Iterator[None]:
     """Appends C++ and Python logs to `path`. Enter it before importing TensorFlow. `sys.stderr` stays the terminal."""
     with path.open("ab", buffering=0) as log:
         log.write(f"mtflms: a new run: version {__version__}\n".encode())
-        with _native_output_filtered(log, verbose), _python_logs_filtered(log, verbose):
+        # Never closed: a library may keep the `sys.stderr` that it first saw, and use it at exit.
+        terminal = os.fdopen(os.dup(_STDERR), "w", buffering=1, errors="backslashreplace", closefd=False)
+        faulthandler.enable(terminal)
+        with _standard_error_sorted(log, verbose), contextlib.redirect_stderr(terminal), _python_logs_to(log, verbose):
             yield
 
 
@@ -49,6 +51,13 @@ def start_up_dropped() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Drops all that is written to standard error, errors included."""
+    with Path(os.devnull).open("wb") as nowhere, _standard_error_to(nowhere):
+        yield
+
+
 def drop_absl_handler() -> None:
     """Call this inside `absl.app.run`, which adds a handler that prints every record."""
     from absl import logging as absl_logging
@@ -59,44 +68,45 @@ def drop_absl_handler() -> None:
 
 
 @contextlib.contextmanager
-def _native_output_filtered(log: BinaryIO, verbose: bool) -> Iterator[None]:
-    # Never closed: a library may keep the `sys.stderr` that it first saw, and use it at exit.
-    terminal = os.fdopen(os.dup(_STDERR), "w", buffering=1, errors="backslashreplace", closefd=False)
-    faulthandler.enable(terminal)
-    with _standard_error_sorted(log, verbose), contextlib.redirect_stderr(terminal):
-        yield
-
-
-@contextlib.contextmanager
 def _standard_error_sorted(log: BinaryIO | int, verbose: bool) -> Iterator[None]:
-    sys.stderr.flush()
     command = [sys.executable, "-I", "-S", log_filter.__file__, *["--verbose"] * verbose]
     # In a session of its own, so that a signal for the whole job does not take the last words with it.
     sorter = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, start_new_session=True)
     assert sorter.stdin
     pickle.dump(redaction.of_process(), sorter.stdin)
     sorter.stdin.flush()
+    try:
+        with _standard_error_to(sorter.stdin):
+            yield
+    finally:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            sorter.communicate(log_filter.GOODBYE, timeout=_DRAIN_SECONDS)
+
+
+@contextlib.contextmanager
+def _standard_error_to(file: IO[bytes]) -> Iterator[None]:
+    """Redirects the descriptor itself, and so what C++ writes as well."""
+    sys.stderr.flush()
     terminal = os.dup(_STDERR)
-    os.dup2(sorter.stdin.fileno(), _STDERR)
+    os.dup2(file.fileno(), _STDERR)
     try:
         yield
     finally:
         sys.stderr.flush()
         os.dup2(terminal, _STDERR)
         os.close(terminal)
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            sorter.communicate(log_filter.GOODBYE, timeout=_DRAIN_SECONDS)
 
 
 @contextlib.contextmanager
-def _python_logs_filtered(log: BinaryIO, verbose: bool) -> Iterator[None]:
+def _python_logs_to(log: BinaryIO, verbose: bool) -> Iterator[None]:
     # TensorFlow and absl add no handler of their own if the root logger has one.
-    with mock.patch.object(logging.root, "handlers", [_Handler(log, verbose)]):
-        logging.captureWarnings(True)
-        try:
-            yield
-        finally:
-            logging.captureWarnings(False)
+    handlers, logging.root.handlers = logging.root.handlers, [_Handler(log, verbose)]
+    logging.captureWarnings(True)
+    try:
+        yield
+    finally:
+        logging.captureWarnings(False)
+        logging.root.handlers = handlers
 
 
 class _Handler(logging.Handler):

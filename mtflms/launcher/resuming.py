@@ -9,32 +9,22 @@ import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import tensorflow.compat.v1 as tf
 
+from mtflms import patches
 from mtflms.frontends import extra_hooks
+from mtflms.patches import Stock
 
 
 @contextlib.contextmanager
 def kept_resumable() -> Iterator[None]:
     """Within this block Ctrl-C saves before it stops training, and a good checkpoint is never written over."""
-    stock_save, stock_train = tf.train.CheckpointSaverHook._save, tf.estimator.Estimator.train
     interruption = _Interruption()
 
-    def save(hook: Any, session: Any, step: int) -> bool:
-        # Stock saves the step that it has just restored again, in place. A kill then leaves no checkpoint to read.
-        latest = tf.train.latest_checkpoint(hook._checkpoint_dir)
-        if latest and latest.rpartition("/")[2] == f"{hook._save_path.rpartition('/')[2]}-{step}":
-            _remove_unfinished_saves(hook._checkpoint_dir)
-            for listener in hook._listeners:  # They count on this call: Estimator's evaluation skips its first.
-                listener.before_save(session, step)
-            return any([listener.after_save(session, step) for listener in hook._listeners])  # noqa: C419 (calls all)
-        return stock_save(hook, session, step)
-
-    def train(*args: Any, **kwargs: Any) -> Any:
+    def train(stock: Stock, *args: Any, **kwargs: Any) -> tf.estimator.Estimator:
         try:
-            result = stock_train(*args, **kwargs)
+            result = stock(*args, **kwargs)
         finally:
             interruption.stop_listening()
         if interruption.is_asked:
@@ -42,11 +32,22 @@ def kept_resumable() -> Iterator[None]:
         return result
 
     with (
-        mock.patch.object(tf.train.CheckpointSaverHook, "_save", save),
-        mock.patch.object(tf.estimator.Estimator, "train", train),
+        patches.SAVER_SAVE.added(_save_unless_saved),
+        patches.ESTIMATOR_TRAIN.added(train),
         extra_hooks.added(lambda spec, batch_size: interruption),
     ):
         yield
+
+
+def _save_unless_saved(stock: Stock, hook: tf.train.CheckpointSaverHook, session: tf.Session, step: int) -> bool:
+    """Stock saves the step that it has just restored again, in place. A kill then leaves no checkpoint to read."""
+    latest = tf.train.latest_checkpoint(hook._checkpoint_dir)
+    if not latest or latest.rpartition("/")[2] != f"{hook._save_path.rpartition('/')[2]}-{step}":
+        return stock(hook, session, step)
+    _remove_unfinished_saves(hook._checkpoint_dir)
+    for listener in hook._listeners:  # They count on this call: Estimator's evaluation skips its first.
+        listener.before_save(session, step)
+    return any([listener.after_save(session, step) for listener in hook._listeners])  # noqa: C419 (calls all)
 
 
 def _remove_unfinished_saves(folder: str) -> None:
@@ -62,11 +63,11 @@ class _Interruption(tf.train.SessionRunHook):
     def __init__(self) -> None:
         self.is_asked = False
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         if self.is_asked:
             run_context.request_stop()
 
-    def before_run(self, run_context: Any) -> None:
+    def before_run(self, run_context: tf.train.SessionRunContext) -> None:
         if (
             not self.is_asked
             and threading.current_thread() is threading.main_thread()
@@ -78,7 +79,7 @@ class _Interruption(tf.train.SessionRunHook):
         if signal.getsignal(signal.SIGINT) == self._on_interrupt:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    def _on_interrupt(self, number: int, frame: Any) -> None:
+    def _on_interrupt(self, number: int, frame: object) -> None:
         self.is_asked = True
         self.stop_listening()
         with contextlib.suppress(OSError, RuntimeError):  # The signal may come in the middle of another write.

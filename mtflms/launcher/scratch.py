@@ -7,18 +7,16 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorflow.python.lib.io import _pywrap_file_io
-from tensorflow.python.summary.writer.event_file_writer import EventFileWriter
-from tensorflow.python.training.basic_session_run_hooks import CheckpointSaverHook
-from tensorflow.python.training.session_run_hook import SessionRunHook
 from tensorflow_estimator.python.estimator.estimator import Estimator
 
+from mtflms import patches
 from mtflms.errors import ConfigError
 from mtflms.frontends import first_batch
+from mtflms.patches import Stock
 from mtflms.units import MIB
 
 _FOLDER_FLAG = re.compile(r"--?(model|output|out|train|checkpoint|ckpt|save|job|log|export)[-_]?dir")
@@ -27,11 +25,12 @@ _COPIED_BYTES = 64 * MIB
 _WRITING = os.O_WRONLY | os.O_RDWR
 # TensorFlow's file functions, and the positions of the paths that they change.
 _TF_WRITERS = {
-    "WritableFile": (0,),
-    "WriteStringToFile": (0,),
-    "DeleteFile": (0,),
-    "RenameFile": (0, 1),
-    "CopyFile": (1,),
+    patches.FILE_OPEN_TO_WRITE: (0,),
+    patches.FILE_WRITE: (0,),
+    patches.FILE_DELETE: (0,),
+    patches.FILE_DELETE_TREE: (0,),
+    patches.FILE_RENAME: (0, 1),
+    patches.FILE_COPY: (1,),
 }
 
 
@@ -48,20 +47,14 @@ class Scratch:
         if command == "t5" and words == list(args):
             words.insert(0, f"--model_dir={self._stand_in_for(None)}")
         first_batch.REPORT_DIR = self._stand_in_for(None)
-        self._redirect_estimators()
+        patches.ESTIMATOR_INIT.add(self._init_estimator)
         self._guard()
         return words
 
-    def _redirect_estimators(self) -> None:
-        stock = Estimator.__init__
-
-        @functools.wraps(stock)
-        def init(estimator: Any, *args: Any, **kwargs: Any) -> None:
-            stock(estimator, *args, **kwargs)
-            estimator._config = estimator._config.replace(model_dir=self._stand_in_for(estimator.model_dir))
-            estimator._model_dir = estimator._config.model_dir
-
-        Estimator.__init__ = init
+    def _init_estimator(self, stock: Stock, estimator: Estimator, *args: Any, **kwargs: Any) -> None:
+        stock(estimator, *args, **kwargs)
+        estimator._config = estimator._config.replace(model_dir=self._stand_in_for(estimator.model_dir))
+        estimator._model_dir = estimator._config.model_dir
 
     def _redirected(self, args: Sequence[str]) -> list[str]:
         """Returns `args` with a stand-in for the value of each flag such as --model_dir."""
@@ -88,23 +81,18 @@ class Scratch:
 
     def _guard(self) -> None:
         """From now on nothing saves checkpoints, summaries come here, and a change to a model_dir is refused."""
-        for name in ("begin", "after_create_session", "before_run", "after_run", "end"):
-            setattr(CheckpointSaverHook, name, getattr(SessionRunHook, name))
-        stock = EventFileWriter.__init__
-        EventFileWriter.__init__ = lambda writer, logdir, *a, **k: stock(writer, self._root / "events", *a, **k)
-        for name, positions in _TF_WRITERS.items():
-            setattr(_pywrap_file_io, name, self._checked(getattr(_pywrap_file_io, name), positions, whole_tree=False))
-        _pywrap_file_io.DeleteRecursively = self._checked(_pywrap_file_io.DeleteRecursively, (0,), whole_tree=True)
+        for patch in patches.SAVER_CALLBACKS:
+            patch.add(lambda *args, **kwargs: None)
+        events = self._root / "events"
+        patches.EVENT_WRITER_INIT.add(lambda stock, writer, logdir, *a, **k: stock(writer, events, *a, **k))
+        for patch in _TF_WRITERS:
+            patch.add(functools.partial(self._write_checked, patch))
         sys.addaudithook(self._audit)
 
-    def _checked(self, stock: Callable[..., Any], positions: Sequence[int], whole_tree: bool) -> Callable[..., Any]:
-        @functools.wraps(stock, updated=())
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            for position in positions:
-                self._check(args[position], whole_tree)
-            return stock(*args, **kwargs)
-
-        return checked
+    def _write_checked(self, patch: patches.Patch, stock: Stock, *args: Any, **kwargs: Any) -> object:
+        for position in _TF_WRITERS[patch]:
+            self._check(args[position], whole_tree=patch is patches.FILE_DELETE_TREE)
+        return stock(*args, **kwargs)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if (event == "open" and args[2] & _WRITING) or (event == "os.remove" and args[1] == -1):
@@ -115,7 +103,7 @@ class Scratch:
             self._check(args[0], whole_tree=True)
             self._check(args[1], whole_tree=False)
 
-    def _check(self, name: Any, whole_tree: bool) -> None:
+    def _check(self, name: str | bytes | Path | int, whole_tree: bool) -> None:
         if isinstance(name, int) or "://" in os.fsdecode(name):
             return
         given = Path(os.fsdecode(name)).absolute()
@@ -132,11 +120,11 @@ class Scratch:
             )
 
 
-def _mirror(file: Path, twin: Path) -> None:
+def _mirror(file: Path, target: Path) -> None:
     """Only checkpoints are linked, which nothing writes to: a write to any other link would reach the original."""
     if not file.is_file() or ".tfevents." in file.name:
         return
     if _CHECKPOINT_PART.fullmatch(file.name):
-        twin.symlink_to(file)
+        target.symlink_to(file)
     elif file.stat().st_size <= _COPIED_BYTES:
-        shutil.copyfile(file, twin)
+        shutil.copyfile(file, target)

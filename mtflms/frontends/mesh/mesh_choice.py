@@ -29,7 +29,7 @@ def settle(arguments: Mapping[str, Any], owner: str, placement: PlacementConfig)
     return _checked(model, _count_cards(devices, placement), shape, devices, placement)
 
 
-def settle_for_run(arguments: Mapping[str, Any], given: Mapping[str, Any], placement: PlacementConfig) -> Mesh:
+def settle_for_run(arguments: Mapping[str, Any], given: Mapping[str, object], placement: PlacementConfig) -> Mesh:
     """The same for `utils.run`, whose mesh may be a TPU's or a past run's. `given` holds what its caller passed."""
     model = mesh_model.describe(arguments, "utils.run")
     devices = mesh_model.read_devices(arguments["mesh_devices"], model.owner)
@@ -76,7 +76,7 @@ def _checked(
     return mesh
 
 
-def _instead_of_tpu_mesh(model: Model, cards: int, slices: int) -> Any:
+def _instead_of_tpu_mesh(model: Model, cards: int, slices: int) -> object:
     """Returns the shape that the bindings of `tpu_mesh_shape` ask for by hand. Nothing else is wanted off TPU."""
     topology, ways = gin_state.value_of(_TOPOLOGY), gin_state.value_of(_MODEL_WAYS, 1)
     if topology is not None and is_inherited(_TOPOLOGY):

@@ -23,7 +23,7 @@ _LAYER_DIMENSIONS = {
 
 def describe(arguments: Mapping[str, Any], owner: str) -> Model:
     """`arguments` are those of `utils.run` or `utils.get_estimator`."""
-    sizes: dict[str, list[Any]] = {"batch": [_batch_size(arguments, owner)]}
+    sizes: dict[str, list[object]] = {"batch": [_batch_size(arguments, owner)]}
     for scope in ("encoder/", "decoder/") if arguments["model_type"] == "bitransformer" else ("",):
         layers = gin_state.references(gin_state.value_of(f"{scope}transformer.make_layer_stack.layers"))
         for layer in (layer.configurable for layer in layers):
@@ -36,7 +36,7 @@ def describe(arguments: Mapping[str, Any], owner: str) -> Model:
     return Model(_layout(arguments["layout_rules"], owner), known, owner)
 
 
-def read_shape(value: Any, owner: str) -> Shape:
+def read_shape(value: object, owner: str) -> Shape:
     try:
         shape = tuple((dimension.name, dimension.size) for dimension in mtf.convert_to_shape(value or []))
         if all(type(size) is int and size > 0 for _, size in shape) and mtf.Shape(list(shape)).size <= MAX_SLICES:
@@ -59,7 +59,7 @@ def read_devices(value: Any, owner: str) -> tuple[str, ...]:
     )
 
 
-def _layout(value: Any, owner: str) -> dict[str, str]:
+def _layout(value: object, owner: str) -> dict[str, str]:
     try:
         return dict(sorted(mtf.convert_to_layout_rules(value)._pairs))
     except (ValueError, TypeError):
@@ -69,7 +69,7 @@ def _layout(value: Any, owner: str) -> dict[str, str]:
         ) from None
 
 
-def _padded_vocabulary(vocabulary: Any, divisor: Any) -> int | None:
+def _padded_vocabulary(vocabulary: object, divisor: object) -> int | None:
     vocabulary = vocabulary[-1] if isinstance(vocabulary, tuple) else vocabulary
     # Asking a remote vocabulary for its size would download it before the mesh is checked.
     if "://" in str(getattr(vocabulary, "sentencepiece_model_file", "")) or type(divisor) is not int:

@@ -6,14 +6,15 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from unittest import mock
 
 import tensorflow.compat.v1 as tf
 from absl import flags
 
+from mtflms import patches
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding, gin_flag
 from mtflms.gin_support import gin_state
+from mtflms.patches import Stock
 from mtflms.report import terminal
 
 FLAGS = flags.FLAGS
@@ -118,21 +119,20 @@ def check_model_api(mode: str) -> None:
 @contextlib.contextmanager
 def waits_announced() -> Iterator[None]:
     """With no step named, a mode reads each new checkpoint for ever. Within this block it says so when it waits."""
-    stock = tf.train.checkpoints_iterator
 
     def announce(folder: str) -> None:
         message = f"No step is named, so this run waits for training to write a checkpoint in {folder}, until Ctrl-C."
         fix = f"To read the latest checkpoint once and exit: {gin_flag(_setting(_EVAL_STEP), _LATEST)}"
         terminal.print_findings([Finding("waiting_for_checkpoint", "warning", message, fix)])
 
-    def checkpoints_iterator(folder: str, *args: object, **kwargs: object) -> Iterator[str]:
+    def checkpoints_iterator(stock: Stock, folder: str, *args: object, **kwargs: object) -> Iterator[str]:
         if not tf.train.latest_checkpoint(folder):
             announce(folder)
         for path in stock(folder, *args, **kwargs):
             yield path
             announce(folder)
 
-    with mock.patch.object(tf.train, "checkpoints_iterator", checkpoints_iterator):
+    with patches.CHECKPOINTS_ITERATOR.added(checkpoints_iterator):
         yield
 
 

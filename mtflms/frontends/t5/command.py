@@ -5,22 +5,20 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import tensorflow.compat.v1 as tf
 from absl import flags
 from mesh_tensorflow.transformer import utils
-from t5.models import mesh_transformer_main, mtf_model
-from t5.models import utils as t5_utils
+from t5.models import mesh_transformer_main
 
+from mtflms import patches
 from mtflms.errors import ConfigError
 from mtflms.frontends.mesh import transformer
 from mtflms.frontends.t5 import checkpoints, off_tpu, task, text_inputs, train_steps, usage_errors, vocabulary
 from mtflms.gin_support import gin_loading, gin_state
+from mtflms.patches import Stock
 from mtflms.redaction import redacted_argv
 from mtflms.report.model import Mode
 
@@ -34,9 +32,11 @@ def run(argv: list[str], configure: Configure) -> None:
     tf.disable_v2_behavior()
     tf.logging.set_verbosity(tf.logging.INFO)
     _import_user_modules()
-    with contextlib.ExitStack() as patches, usage_errors.explained():
+    real_argv = sys.argv
+    with contextlib.ExitStack() as stack, usage_errors.explained():
 
-        def parse_gin(skip_unknown: Any = False, finalize_config: bool = True) -> None:
+        def parse_gin(stock: Stock, skip_unknown: bool | Collection[str] = False, finalize_config: bool = True) -> None:
+            sys.argv = real_argv
             del finalize_config  # T5 finalizes it later.
             for folder in FLAGS.gin_location_prefix:
                 gin_state.add_to_search_path(folder)
@@ -44,20 +44,22 @@ def run(argv: list[str], configure: Configure) -> None:
             defaults = str(Path(utils.__file__).parent / "gin" / "defaults.gin")
             folder = configure(loader, [defaults, *(FLAGS.gin_file or ())], FLAGS.gin_param or [])
             for patch in _patches(folder):
-                patches.enter_context(patch)
+                stack.enter_context(patch)
 
-        patches.enter_context(mock.patch.object(utils, "parse_gin_defaults_and_flags", parse_gin))
-        # T5 records `sys.argv` in the model_dir, and uses the module for nothing else.
-        masked = types.SimpleNamespace(argv=redacted_argv(sys.argv))
-        patches.enter_context(mock.patch.object(mesh_transformer_main, "sys", masked))
-        mesh_transformer_main.main(argv)
+        stack.enter_context(patches.MESH_PARSE_GIN.added(parse_gin))
+        # T5 records `sys.argv` in the model_dir just before it parses Gin, so until then its secrets are masked.
+        sys.argv = redacted_argv(real_argv)
+        try:
+            mesh_transformer_main.main(argv)
+        finally:
+            sys.argv = real_argv
 
 
 def report_mode() -> Mode:
     return transformer.report_mode(_mode())
 
 
-def _mode() -> Any:
+def _mode() -> str:
     return FLAGS.mode if FLAGS.use_model_api else gin_state.value_of("utils.run.mode", "train")
 
 
@@ -76,7 +78,7 @@ def _import_user_modules() -> None:
             ) from None
 
 
-def _patches(folder: Path) -> Iterator[contextlib.AbstractContextManager[Any]]:
+def _patches(folder: Path) -> Iterator[contextlib.AbstractContextManager[None]]:
     """Checks the parsed config, and yields the patches that it calls for."""
     mode = _mode()
     usage_errors.check_inputs(mode)
@@ -94,23 +96,21 @@ def _patches(folder: Path) -> Iterator[contextlib.AbstractContextManager[Any]]:
         yield train_steps.checked()
     else:
         yield checkpoints.waits_announced()
-    yield mock.patch.object(t5_utils, "get_vocabulary", chooser.choose)
-    yield mock.patch.object(utils, "get_inputs_from_file", text_inputs.as_saved(utils.get_inputs_from_file))
-    yield mock.patch.object(
-        mtf_model.MtfModel, "finetune", off_tpu.finetune_as_main_calls_it(mtf_model.MtfModel.finetune)
-    )
-    yield mock.patch.object(mtf_model.MtfModel, "train", off_tpu.train_with_schedule_length(mtf_model.MtfModel.train))
+    yield patches.T5_GET_VOCABULARY.added(lambda stock, task_name=None: chooser.choose(task_name))
+    yield patches.MESH_READ_INPUTS.added(text_inputs.read)
+    yield patches.T5_FINETUNE.added(off_tpu.finetune_as_main_calls_it)
+    yield patches.T5_TRAIN.added(off_tpu.train_with_schedule_length)
     if not FLAGS.tpu:
-        yield mock.patch.object(utils, "get_estimator", off_tpu.with_chosen_dtypes(utils.get_estimator))
+        yield patches.MESH_GET_ESTIMATOR.added(off_tpu.with_chosen_dtypes())
         if not mode.startswith("export"):
-            yield mock.patch.object(utils, "get_estimator", off_tpu.scoring_ids(utils.get_estimator))
+            yield patches.MESH_GET_ESTIMATOR.added(off_tpu.scoring_ids)
     if FLAGS.use_model_api:
         off_tpu.pass_mesh_to_model_api()
         if mode == "eval":  # The model API writes there, but never makes the folder.
             tf.io.gfile.makedirs(FLAGS.eval_summary_dir or f"{FLAGS.model_dir}/{FLAGS.eval_split}_eval")
 
 
-def _split_needed(mode: Any) -> str | None:
+def _split_needed(mode: str) -> str | None:
     if mode in ("train", "finetune"):
         return "train"
     if FLAGS.use_model_api:

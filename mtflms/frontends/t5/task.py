@@ -110,7 +110,7 @@ def _read(path: str) -> tsv.Table:
 
 
 def _show(table: tsv.Table) -> None:
-    """Not as a finding, since a report is for sharing and the examples may not be."""
+    """Prints the first example. It is no finding, since a report is for sharing and the examples may not be."""
     print(f"mtflms: {table.describe()}", file=sys.stderr, flush=True)
 
 

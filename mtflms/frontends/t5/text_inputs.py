@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from mtflms.errors import ConfigError
 from mtflms.files import read_text
 from mtflms.frontends.t5.tsv_bindings import TsvTask
 from mtflms.gin_support import gin_files
+from mtflms.patches import Stock
 from mtflms.units import MIB
 
 MAX_FILE_BYTES = 512 * MIB  # Mesh TF holds all of their tokens in memory.
@@ -25,17 +24,13 @@ def check(setting: str, path: str) -> None:
         raise ConfigError(f"{setting} is {path!r}, which is empty.", "Put one example on each line.")
 
 
-def as_saved(stock: Callable[..., list[str]]) -> Callable[..., list[str]]:
+def read(stock: Stock, input_filename: str, ignore_comments: bool = False) -> list[str]:
     """Wraps Mesh TF's `get_inputs_from_file`, which takes only plain UTF-8."""
-
-    def get_inputs_from_file(input_filename: str, ignore_comments: bool = False) -> list[str]:
-        if gin_files.is_remote(input_filename):
-            return stock(input_filename, ignore_comments)
-        # A blank line inside the file stays, so that the outputs keep their line numbers.
-        lines = _text(input_filename).split("\n")
-        return [line.rstrip() for line in lines if not (ignore_comments and line.startswith("#"))]
-
-    return get_inputs_from_file
+    if gin_files.is_remote(input_filename):
+        return stock(input_filename, ignore_comments)
+    # A blank line inside the file stays, so that the outputs keep their line numbers.
+    lines = _text(input_filename).split("\n")
+    return [line.rstrip() for line in lines if not (ignore_comments and line.startswith("#"))]
 
 
 def _text(path: str) -> str:

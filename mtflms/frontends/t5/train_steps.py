@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import tensorflow.compat.v1 as tf
 from absl import flags
 from mesh_tensorflow.transformer import utils
 
+from mtflms import patches
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding, gin_flag
 from mtflms.gin_support import gin_state
+from mtflms.patches import Stock
 from mtflms.runtime import journal
 
 FLAGS = flags.FLAGS
@@ -26,22 +26,19 @@ _COUNTER = tf.GraphKeys.GLOBAL_STEP
 @contextlib.contextmanager
 def checked() -> Iterator[None]:
     """Within this block T5's training is checked as it starts. Gin may give the last step as a function, until then."""
-    stock_get_estimator, stock_train = utils.get_estimator, tf.estimator.Estimator.train
     init_checkpoint: str | None = None
 
-    @functools.wraps(stock_get_estimator)
-    def get_estimator(**arguments: Any) -> tf.estimator.Estimator:
+    def get_estimator(stock: Stock, **arguments: Any) -> tf.estimator.Estimator:
         nonlocal init_checkpoint
         init_checkpoint = arguments.get("init_checkpoint")
-        return stock_get_estimator(**arguments)
+        return stock(**arguments)
 
-    @functools.wraps(stock_train)
-    def train(estimator: tf.estimator.Estimator, *args: Any, **kwargs: Any) -> tf.estimator.Estimator:
+    def train(stock: Stock, estimator: tf.estimator.Estimator, *args: Any, **kwargs: Any) -> tf.estimator.Estimator:
         last, resumed = kwargs.get("max_steps"), estimator.latest_checkpoint()
         if last and init_checkpoint and not resumed and (start := _inherited_step(init_checkpoint)) >= last:
             raise ConfigError(*_nothing_to_train(init_checkpoint, start, last))
         start = _step_in(resumed, _COUNTER) if resumed else 0
-        stock_train(estimator, *args, **kwargs)
+        stock(estimator, *args, **kwargs)
         # Only now, when stock has skipped it: `mtflms verify` takes its steps from a finished model too.
         if last and start > last:
             raise ConfigError(*_nothing_to_train(resumed, start, last))
@@ -49,10 +46,7 @@ def checked() -> Iterator[None]:
             journal.note(Finding("already_trained", "warning", *_nothing_to_train(resumed, start, last)))
         return estimator
 
-    with (
-        mock.patch.object(utils, "get_estimator", get_estimator),
-        mock.patch.object(tf.estimator.Estimator, "train", train),
-    ):
+    with patches.MESH_GET_ESTIMATOR.added(get_estimator), patches.ESTIMATOR_TRAIN.added(train):
         yield
 
 
@@ -64,7 +58,7 @@ def _inherited_step(checkpoint: str) -> int:
 
 
 def _step_in(checkpoint: str, name: str) -> int:
-    """Its own count, which need not be the one in its name."""
+    """The step that a checkpoint holds, which need not be the one in its file name."""
     return int(tf.train.load_variable(checkpoint, name)) if name in dict(tf.train.list_variables(checkpoint)) else 0
 
 

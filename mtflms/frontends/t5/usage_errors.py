@@ -7,7 +7,6 @@ import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import tensorflow.compat.v1 as tf
 from absl import flags
@@ -43,7 +42,7 @@ _LATE_MISTAKES = (
 )
 
 
-def check_inputs(mode: Any) -> None:
+def check_inputs(mode: str) -> None:
     """Checks the mode and the files that it reads, before anything is built."""
     if FLAGS.use_model_api:
         _check_model_api(mode)

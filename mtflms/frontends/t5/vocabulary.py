@@ -6,15 +6,15 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import gin
 import sentencepiece
 import seqio
 import tensorflow.compat.v1 as tf
 from t5.data.utils import DEFAULT_EXTRA_IDS, DEFAULT_SPM_PATH
-from t5.models.utils import get_vocabulary as vocabulary_of_task
 
+from mtflms import patches
 from mtflms.errors import ConfigError
 from mtflms.files import read_bytes, write_atomically
 from mtflms.findings import Finding, gin_flag
@@ -26,6 +26,8 @@ from mtflms.units import MIB
 FILE_NAME = "spiece.model"
 MAX_FILE_BYTES = 64 * MIB
 MAX_EXTRA_IDS = 100_000
+
+Vocabularies: TypeAlias = seqio.Vocabulary | tuple[seqio.Vocabulary, ...]  # A pair is for inputs and targets.
 
 _FIX = gin_flag("SentencePiece.model_file", FILE_NAME)
 
@@ -54,7 +56,7 @@ class Chooser:
 
     model_dir: str
     folders: tuple[str, ...]
-    bound_vocabulary: Any
+    bound_vocabulary: object
     named_task: str | None
     is_on_tpu: bool
 
@@ -71,7 +73,7 @@ class Chooser:
     def task_name(self) -> str | None:
         return gin_state.value_of("%MIXTURE_NAME")
 
-    def choose(self, task_name: str | None = None) -> Any:
+    def choose(self, task_name: str | None = None) -> Vocabularies:
         """Stands in for `t5.models.utils.get_vocabulary`."""
         config = SentencePiece()
         if config.model_file:
@@ -80,7 +82,7 @@ class Chooser:
             return gin_state.evaluated(self.bound_vocabulary)
         name = self.named_task or task_name or self.task_name()
         is_known = name in {*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()}
-        of_task = vocabulary_of_task(name) if is_known or (self.is_on_tpu and not name) else None
+        of_task = patches.T5_GET_VOCABULARY.stock(name) if is_known or (self.is_on_tpu and not name) else None
         if of_task is not None and (self.is_on_tpu or not _is_in_the_cloud(of_task)):
             return of_task
         if found := self._beside_weights():
@@ -122,22 +124,22 @@ def kept_with_model(content: bytes, model_dir: str) -> Iterator[None]:
     """Puts the vocabulary where later runs find it, once training starts. A run that is refused ties nothing down."""
 
     class Hook(tf.train.SessionRunHook):
-        def after_create_session(self, session: Any, coord: Any) -> None:
+        def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
             write_atomically(Path(model_dir) / FILE_NAME, content)
 
     with extra_hooks.added(lambda spec, batch_size: Hook()):
         yield
 
 
-def _each(vocabulary: Any) -> tuple[Any, ...]:
+def _each(vocabulary: Vocabularies) -> tuple[seqio.Vocabulary, ...]:
     return vocabulary if isinstance(vocabulary, tuple) else (vocabulary,)
 
 
-def _is_in_the_cloud(vocabulary: Any) -> bool:
+def _is_in_the_cloud(vocabulary: Vocabularies) -> bool:
     return all(getattr(each, "sentencepiece_model_file", None) == DEFAULT_SPM_PATH for each in _each(vocabulary))
 
 
-def _load(path: str, extra_ids: int) -> Any:
+def _load(path: str, extra_ids: int) -> seqio.Vocabulary:
     if not gin_files.is_remote(path):
         path = str(Path(path).expanduser())
         model, content = sentencepiece.SentencePieceProcessor(), read_bytes(path, MAX_FILE_BYTES)
