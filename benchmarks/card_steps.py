@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -13,9 +13,11 @@ from benchmarks import op_timer, trial
 from benchmarks.op_timer import Kernel
 from benchmarks.workloads import NAMED, SELFTESTS
 from mtflms.devices.cards import Card
-from mtflms.graph import gather
-from mtflms.graph.reader import Reading
-from mtflms.graph.step import Step
+from mtflms.graph.capture.fetches import Fetches
+from mtflms.graph.capture.session_graph import SessionGraph
+from mtflms.graph.ibm_options import Limits
+from mtflms.pipeline import reading
+from mtflms.pipeline.prepare import Preparation
 from mtflms.planner.program import HOST, Op, Program, Work
 from mtflms.selftest import model
 
@@ -49,35 +51,29 @@ class ReadStep:
     def __init__(self, training: Training, card_description: str) -> None:
         names = (f"/job:localhost/replica:0/task:0/device:GPU:{n}" for n in range(training.cards))
         cards = [Card(name, 1 << 40, card_description) for name in names]
-        self._reading, context = gather.read(Step.of(training.fetches), cards, mtflms.SwapConfig(), {})
-
-        def shape_of(tensor: tf.Tensor) -> op_timer.Shape | None:
-            shape = tensor.shape
-            return tuple(shape.as_list()) if shape.is_fully_defined() else context.shapes.get(tensor.ref())
-
-        large = list(_large_ops(self._reading))
-        self._kernels = op_timer.describe(large, shape_of)
-        self.kernels: list[Kernel | None] = [self._kernels.get(op) for op in large]  # None where it cannot be timed.
+        graph, targets, results = Fetches.of(training.fetches)
+        preparation = Preparation(cards, tf.ConfigProto(), "draws")
+        step = preparation.for_a_plan(SessionGraph(graph, preparation.names).capture(targets, results, None), {})
+        context, read = reading.read(step, reading.from_pipelines(step), cards, (), Limits())
+        self._program = read.program
+        with tf.Graph().as_default() as optimized:
+            tf.import_graph_def(context.step.as_graph_def(), name="")
+        large = [optimized.get_operation_by_name(op.name) for _, op, _ in read.program.all_ops() if _is_large(op)]
+        kernels = op_timer.describe(large, lambda tensor: context.specs[tensor.op.name][tensor.value_index].shape)
+        self._kernels = {op.name: kernel for op, kernel in kernels.items()}
+        self.kernels: list[Kernel | None] = [kernels.get(op) for op in large]  # None where it cannot be timed.
 
     def program(self, work_of: Callable[[Work, Kernel | None], Work]) -> Program:
         """The planner's Program, with each op's work replaced."""
 
-        def replaced(reading: Reading) -> Program:
+        def replaced(program: Program) -> Program:
             ops = []
-            for op, site in zip(reading.program.ops, reading.sites, strict=True):
-                loop = op.loop and op.loop._replace(body=replaced(site.body))
-                ops.append(op._replace(work=work_of(op.work, self._kernels.get(site.op)), loop=loop))
-            return dataclasses.replace(reading.program, ops=tuple(ops))
+            for op in program.ops:
+                loop = op.loop and op.loop._replace(body=replaced(op.loop.body))
+                ops.append(op._replace(work=work_of(op.work, self._kernels.get(op.name)), loop=loop))
+            return dataclasses.replace(program, ops=tuple(ops))
 
-        return replaced(self._reading)
-
-
-def _large_ops(reading: Reading) -> Iterator[tf.Operation]:
-    for op, site in zip(reading.program.ops, reading.sites, strict=True):
-        if site.body:
-            yield from _large_ops(site.body)
-        elif _is_large(op):
-            yield site.op
+        return replaced(self._program)
 
 
 def _is_large(op: Op) -> bool:

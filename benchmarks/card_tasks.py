@@ -16,8 +16,8 @@ import mtflms
 from benchmarks import card_steps
 from benchmarks.op_timer import Input, Kernel, Timer, stand_in
 from mtflms.devices.cards import PeakMeter, open_cards
-from mtflms.graph.op_facts import TO_CARD, TO_HOST
-from mtflms.graph.session_options import with_exact_chunks
+from mtflms.devices.options import with_exact_chunks
+from mtflms.graph.op_types import TO_CARD, TO_HOST
 from mtflms.units import MIB
 
 _COPY_SIZES_BYTES = [4096 << 2 * n for n in range(9)]  # To 256 MiB.

@@ -75,8 +75,8 @@ def child() -> None:
     softgpu.install([int(sys.argv[1])])
     import tensorflow.compat.v1 as tf
 
-    from mtflms.frontends.estimator import EXTRA_TRAINING_HOOKS
-    from mtflms.graph.step import Step
+    from mtflms.graph.capture.fetches import Fetches
+    from mtflms.runtime.process import PROCESS
     from mtflms.verify import repeatable
 
     losses: list[float] = []
@@ -94,7 +94,7 @@ def child() -> None:
         def begin(self) -> None:
             repeatable.fix_order_of_input(tf.get_default_graph())
             if "--gin_param=SwapConfig.enabled=False" in sys.argv:
-                repeatable.count_step_last(Step.of([self.spec.train_op, self.spec.loss]))
+                repeatable.count_step_last(Fetches.of([self.spec.train_op, self.spec.loss]))
 
         def before_run(self, run_context: Any) -> Any:
             return tf.train.SessionRunArgs(self.spec.loss)
@@ -103,7 +103,7 @@ def child() -> None:
             losses.append(float(run_values.results))
 
     tf.estimator.RunConfig.__init__ = seeded
-    EXTRA_TRAINING_HOOKS.append(Losses)
+    PROCESS.training_hooks.append(Losses)
     try:
         status = main(sys.argv[2:])
     finally:

@@ -18,7 +18,7 @@ from benchmarks import workloads
 from benchmarks.run import CARD_MIB
 from benchmarks.workloads import Workload
 from mtflms import softgpu
-from mtflms.graph.session_options import with_exact_chunks
+from mtflms.devices.options import with_exact_chunks
 
 LARGE_MIB = 6000
 WARM_UP_STEPS = 2

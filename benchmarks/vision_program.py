@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mtflms import softgpu
-from mtflms.graph.convolutions import level_3_cache_bytes
+from mtflms.graph.read.convolutions import level_3_cache_bytes
 from mtflms.units import MIB
 
 STEPS = 2

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mtflms.frontends.enable import enable
     from mtflms.frontends.estimator import wrap_estimator, wrap_model_fn
     from mtflms.frontends.hooks import PlacementHook, SwapHook
-    from mtflms.frontends.session import rewrite
+    from mtflms.frontends.rewrite import rewrite
 
 __all__ = [
     "ConfigError",
@@ -43,7 +43,7 @@ _NEEDS_TENSORFLOW = {
     "PlacementHook": "hooks",
     "SwapHook": "hooks",
     "enable": "enable",
-    "rewrite": "session",
+    "rewrite": "rewrite",
     "wrap_estimator": "estimator",
     "wrap_model_fn": "estimator",
 }

@@ -91,6 +91,8 @@ _SAVER = "tensorflow.python.training.basic_session_run_hooks:CheckpointSaverHook
 SAVER_SAVE = Patch(_SAVER, "_save")
 SAVER_CALLBACKS = [Patch(_SAVER, name) for name in ("begin", "after_create_session", "before_run", "after_run", "end")]
 CHECKPOINTS_ITERATOR = Patch("tensorflow.compat.v1:train", "checkpoints_iterator")
+INIT_FROM_CHECKPOINT = Patch("tensorflow.compat.v1:train", "init_from_checkpoint")
+LIST_VARIABLES = [Patch(f"{module}:train", "list_variables") for module in ("tensorflow", "tensorflow.compat.v1")]
 EVENT_WRITER_INIT = Patch("tensorflow.python.summary.writer.event_file_writer:EventFileWriter", "__init__")
 
 # TensorFlow's functions that change files, which `verify` and `plan` keep out of a model_dir.

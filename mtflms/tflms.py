@@ -13,9 +13,8 @@ import tensorflow as tf
 
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding
-from mtflms.frontends import first_batch
+from mtflms.frontends import functions, sessions, strategies
 from mtflms.frontends.hooks import JobHook, plan_graph
-from mtflms.graph import strategies
 from mtflms.graph.ibm_options import Limits, Rule
 from mtflms.runtime import journal
 
@@ -32,7 +31,8 @@ _SELECTIONS = tuple(
 _HONOURED = {"optimizer_scopes", "graph", "excl_scopes", "incl_scopes", "excl_types", "incl_types", "gpu_device"}
 _LOGGING = {"debug", "debug_level"}
 
-first_batch.install()
+sessions.watch_all()
+functions.install()
 
 
 def _version_1(
@@ -115,7 +115,7 @@ class LMS(tf.keras.callbacks.Callback, JobHook):
         if graph is not None and not isinstance(graph, tf.Graph):
             raise ConfigError(f"LMS was given {graph!r} as its graph.", "Pass a tf.Graph, or nothing.")
         if tf.executing_eagerly():  # The default graph, which scripts pass from habit, then never runs.
-            first_batch.plan_functions(self._limits())
+            functions.plan_functions(self._limits())
         if graph is not None or not tf.executing_eagerly():
             plan_graph(graph or tf.compat.v1.get_default_graph(), self._limits())
 
@@ -136,7 +136,7 @@ class LMS(tf.keras.callbacks.Callback, JobHook):
         super().set_model(model)
         strategies.refuse()
         if tf.compat.v1.executing_eagerly_outside_functions():
-            first_batch.plan_functions(self._limits(), model)
+            functions.plan_functions(self._limits(), model)
         else:
             weights = model.weights
             plan_graph(weights[0].graph if weights else tf.compat.v1.get_default_graph(), self._limits())

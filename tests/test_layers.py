@@ -23,11 +23,11 @@ MAY_IMPORT = {
     "gin_support": BASE,
     "doctor": BASE | {"report"},
     "report": BASE | {"planner"},
-    "graph": BASE | {"config", "planner", "devices"},
-    "devices": BASE | {"config", "doctor", "planner", "graph"},
+    "graph": BASE | {"planner"},
+    "devices": BASE | {"doctor", "planner", "graph"},
     "placement": BASE | {"planner", "graph", "devices", "report"},
-    "pipeline": PIPELINE | {"frontends"},
-    "runtime": PIPELINE | {"frontends"},
+    "pipeline": PIPELINE,
+    "runtime": PIPELINE,
     "frontends": WAYS_IN,
     "tflms": WAYS_IN,
     "launcher": WAYS_IN | {"softgpu"},
@@ -87,9 +87,28 @@ def test_plain_layers_import_neither_tensorflow_nor_gin(layer):
     assert not [(path, name) for path, name in imports_of(layer) if name[0] in TENSORFLOW | {"gin"}]
 
 
-def test_private_calls_that_change_an_op_are_in_one_file():
-    calls = re.compile(r"\._(set_attr|clear_attr|set_func_attr|set_device|update_input|\w+_control_inputs?)\(")
-    assert [path.name for path in PACKAGE.rglob("*.py") if calls.search(path.read_text())] == ["surgery.py"]
+def sources_with(pattern):
+    return sorted(
+        str(path.relative_to(PACKAGE)) for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text())
+    )
+
+
+def test_only_the_reference_of_verify_edits_a_users_graph():
+    edits = r"\._(set_attr|set_func_attr|set_device|update_input|\w+_control_inputs?|unsafe_unfinalize)\("
+    assert sources_with(edits) == ["verify/repeatable.py"]
+
+
+def test_the_product_uses_no_mock():
+    assert not sources_with(r"\bunittest\b")
+
+
+@pytest.mark.parametrize("stage", ["values", "order", "memory"])
+def test_the_check_uses_nothing_of_what_it_checks(stage):
+    used = {".".join(name[1:3]) for path, name in imports_of("graph") if path.endswith(f"check/{stage}.py")}
+    assert "graph.nodes" in used
+    assert not {name for name in used if name.startswith(("graph.apply", "graph.passes", "planner"))} - {
+        "planner.bound_check"
+    }
 
 
 def test_the_planner_needs_only_numpy_and_scipy():

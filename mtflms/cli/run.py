@@ -122,7 +122,8 @@ def _load_gin(files: list[str], params: list[str]) -> None:
 @contextlib.contextmanager
 def _jobs_watched() -> Iterator[list[str]]:
     """Yields a list that gains the report folder of each Estimator or other step. The sidecar follows the latest."""
-    from mtflms.frontends import first_batch
+    from mtflms.runtime.plan import Question
+    from mtflms.runtime.process import PROCESS
 
     bindings, pid = gin_state.bindings(), os.getpid()
     report_dirs: list[str] = []
@@ -140,7 +141,11 @@ def _jobs_watched() -> Iterator[list[str]]:
         stock(estimator, *args, **kwargs)
         begin(report_folder(estimator.model_dir))
 
-    with contextlib.ExitStack() as watcher, patches.ESTIMATOR_INIT.added(init), first_batch.announced_to(begin):
+    def plans(question: Question) -> None:
+        if question.job.find_step is None and question.report_dir:
+            begin(question.report_dir)
+
+    with contextlib.ExitStack() as watcher, patches.ESTIMATOR_INIT.added(init), PROCESS.announcing_to(plans):
         yield report_dirs
 
 

@@ -10,7 +10,6 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tensorflow.compat.v1 as tf
 
@@ -25,10 +24,10 @@ _GLANCE = "glance"  # A quick probe, which each run takes again to see whether t
 _BUSY = 1.25
 _SAME_LINK = 1.2  # A link within this ratio of the last one counts as unchanged, so that two runs get one plan.
 
-_rooflines: dict[Path, Roofline] = {}
+_rooflines: dict[Path, Roofline] = {}  # A process measures each kind of card once, also where it cannot cache.
 
 
-def roofline_of(card: Card, target: str, config: Any, room_bytes: int) -> Roofline:
+def roofline_of(card: Card, target: str, config: tf.ConfigProto, room_bytes: int) -> Roofline:
     path = _path("roofline", card)
     if path not in _rooflines:
         stored = _read(path, {"launch", _GLANCE, *probes.KINDS})
@@ -44,7 +43,7 @@ def roofline_of(card: Card, target: str, config: Any, room_bytes: int) -> Roofli
     return _rooflines[path]
 
 
-def link_of(cards: Sequence[Card], target: str, config: Any, room_bytes: int) -> Link:
+def link_of(cards: Sequence[Card], target: str, config: tf.ConfigProto, room_bytes: int) -> Link:
     link = probes.measure_link(target, config, [card.name for card in cards], room_bytes)
     speeds = {"to_host": link.to_host_bytes_per_second, "to_card": link.to_card_bytes_per_second}
     path = _path(f"link-{len(cards)}", cards[0])

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+import re
+from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.client import device_lib
 
 from mtflms.devices import tasks
+from mtflms.devices.options import OwnGraph
+
+_LOCAL = "/job:localhost/replica:0/task:0"
 
 
 class Card(NamedTuple):
@@ -23,17 +27,41 @@ class Card(NamedTuple):
     @property
     def label(self) -> str:
         """The name as people write it, such as 'GPU:0'."""
-        return self.name.removeprefix("/job:localhost/replica:0/task:0").removeprefix("/device:")
+        return self.name.removeprefix(_LOCAL).removeprefix("/device:")
 
     @property
     def is_emulated(self) -> bool:
         return "softgpu" in self.description
 
+    @property
+    def capability(self) -> str:
+        """A software card, and one that has not been opened, counts as a V100."""
+        found = re.search(r"compute capability: ([\d.]+)", self.description)
+        return found[1] if found else "7.0"
 
-def visible_count(config: Any = None) -> int:
+
+class Session(NamedTuple):
+    """What a session is made with, and so what the cards are opened with."""
+
+    target: str
+    config: tf.ConfigProto
+
+
+_imagined: list[Card] = []  # In a process that only builds a graph for `plan` or `tune`, the cards that it is told of.
+
+
+def imagine(count: int, limit_bytes: int) -> None:
+    _imagined[:] = [Card(f"{_LOCAL}/device:GPU:{number}", limit_bytes) for number in range(count)]
+
+
+def imagined() -> list[Card]:
+    return list(_imagined)
+
+
+def visible_count(config: tf.ConfigProto | None = None) -> int:
     """How many local cards a session with `config` would get. It opens none of them."""
-    count = len(tf.config.list_physical_devices("GPU"))
-    if config is None:
+    count = len(_imagined or tf.config.list_physical_devices("GPU"))
+    if config is None or _imagined:
         return count
     if listed := config.gpu_options.visible_device_list:
         count = min(count, len(listed.split(",")))
@@ -42,27 +70,33 @@ def visible_count(config: Any = None) -> int:
 
 def unopened_cards(limit_bytes: int) -> list[Card]:
     """The local cards, for when the session's options are not known. Their size is taken on trust."""
-    return [Card(f"/job:localhost/replica:0/task:0/device:GPU:{n}", limit_bytes) for n in range(visible_count())]
+    return [Card(f"{_LOCAL}/device:GPU:{n}", limit_bytes) for n in range(visible_count())]
 
 
-def open_cards(target: str, config: Any) -> list[Card]:
+def open_cards(target: str, config: tf.ConfigProto) -> list[Card]:
+    if _imagined:
+        return imagined()
     if target:
         return _cards_of_cluster(target, config)
-    cards = [
+    return [
         Card(
-            f"/job:localhost/replica:0/task:0{device.name}",
+            _LOCAL + device.name,
             device.memory_limit,
             device.physical_device_desc.removeprefix("name: "),
         )
         for device in device_lib.list_local_devices(config)
         if device.device_type == "GPU"
     ]
-    return [card._replace(taken_bytes=PeakMeter(config).in_use_bytes(card)) for card in cards]
 
 
-def _cards_of_cluster(target: str, config: Any) -> list[Card]:
+def taken_bytes(card: Card, session: Session) -> int:
+    """What this process holds of the card just now. Of another process's card nothing is known."""
+    return 0 if session.target else PeakMeter(session.config).in_use_bytes(card)
+
+
+def _cards_of_cluster(target: str, config: tf.ConfigProto) -> list[Card]:
     """The first is the card that gets an op with no device: one of the target's own task, if that has any."""
-    with tf.Session(target, tf.Graph(), config) as session:
+    with tf.Session(target, OwnGraph(), config) as session:
         devices = session.list_devices()
     own_task = tasks.task_of(devices[0].name)
     described = tasks.descriptions(target, frozenset(device.incarnation for device in devices))
@@ -75,7 +109,7 @@ def _cards_of_cluster(target: str, config: Any) -> list[Card]:
 
 
 @functools.cache
-def _eager_context(config: bytes) -> Any:
+def _eager_context(config: bytes) -> object:
     """Kept for the life of the process, like the allocators: deleting one while a session runs can crash."""
     options = pywrap_tfe.TFE_NewContextOptions()
     try:
@@ -91,7 +125,7 @@ class PeakMeter:
     Only an eager context can. The global one would open every card with its own options, so this uses a private one.
     """
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: tf.ConfigProto) -> None:
         self._context = _eager_context(config.SerializeToString(deterministic=True))
 
     def reset(self, card: Card) -> None:

@@ -13,17 +13,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.config import SwapConfig
 from mtflms.devices import ranks, tasks
+from mtflms.devices.cards import Card, Session
 from mtflms.doctor import host
 from mtflms.errors import DoesNotFitError
 from mtflms.findings import gin_flag
-from mtflms.graph.placer import Placer
-from mtflms.planner.program import HOST
+from mtflms.graph.step import Step
 from mtflms.units import MIB, format_size, size_to_paste
 
 _USABLE_SHARE = 0.85  # The rest is for the session's own graphs and the input pipeline.
@@ -44,7 +42,7 @@ def _free_ram(target: str, config: bytes, task: str) -> tuple[str, int]:
         return read(_MACHINE), host.memory(read=read).available_bytes
 
 
-def _automatic_budgets(used_tasks: Sequence[str], session: tuple[str, Any] | None) -> dict[str, int]:
+def _automatic_budgets(used_tasks: Sequence[str], session: Session | None) -> dict[str, int]:
     target, config = (session[0], session[1].SerializeToString()) if session and session[0] else ("", b"")
     free = {task: _free_ram(target, config, task) for task in used_tasks}
     sharing = Counter(machine for machine, _ in free.values())
@@ -63,20 +61,19 @@ class Hosts:
 
     @classmethod
     def of(
-        cls, graph: Any, placer: Placer, swap: SwapConfig, used: Sequence[int], session: tuple[str, Any] | None
+        cls, step: Step, cards: Sequence[Card], used: Sequence[int], given: int | None, session: Session | None
     ) -> Hosts:
-        task_of = {card: tasks.task_of(placer.cards[card]) for card in used}
-        used_tasks, given = sorted(set(task_of.values())), swap._host_budget_bytes()
+        """`given` is the user's budget for each process."""
+        task_of = {card: tasks.task_of(cards[card].name) for card in used}
+        used_tasks = sorted(set(task_of.values()))
         budgets = dict.fromkeys(used_tasks, given) if given else _automatic_budgets(used_tasks, session)
         on_host, in_all = Counter[str](), Counter[str]()
-        for variable in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES):
-            if variable.dtype.base_dtype.is_floating:
-                card = placer.card.get(variable.op, 0)
-                task = tasks.task_of(variable.device if card == HOST else placer.cards[card])
-                task = task or tasks.task_of(placer.cards[0])
+        for variable in step.source.get_collection(tf.GraphKeys.GLOBAL_VARIABLES):
+            if variable.dtype.base_dtype.is_floating and (node := step.variables.get(variable.name.partition(":")[0])):
+                task = tasks.task_of(node.device) or tasks.task_of(cards[0].name)
                 size_bytes = (variable.shape.num_elements() or 0) * variable.dtype.base_dtype.size
                 in_all[task] += size_bytes
-                on_host[task] += size_bytes * (card == HOST)
+                on_host[task] += size_bytes * ("CPU" in node.device)
         names = {task: f" in {task}" if session and session[0] else "" for task in used_tasks}
         return cls(task_of, {t: HostMemory(budgets[t], not given, on_host[t], in_all[t], names[t]) for t in used_tasks})
 
@@ -105,11 +102,6 @@ class HostMemory:
     variable_bytes: int
     checkpoint_bytes: int
     where: str = ""
-
-    @classmethod
-    def of(cls, graph: Any, placer: Placer, swap: SwapConfig) -> HostMemory:
-        (own,) = Hosts.of(graph, placer, swap, [0], None).memory.values()
-        return own
 
     def needed_bytes(self, planned_bytes: int) -> int:
         """All that the host must have, if a plan keeps `planned_bytes` there."""

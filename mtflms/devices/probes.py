@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph import session_options, surgery
-from mtflms.graph.op_facts import TO_CARD, TO_HOST
+from mtflms.devices.options import OwnGraph
+from mtflms.graph.op_types import TO_CARD, TO_HOST
 from mtflms.planner.costs import Link, Roofline
+
+Fetch: TypeAlias = tf.Tensor | tf.Operation
 
 _REPEATS = 4
 _RUNS = 3
@@ -26,17 +29,17 @@ _PIECES = 64
 
 
 @contextlib.contextmanager
-def _bench(target: str, config: Any) -> Iterator[Callable[[Any], float]]:
+def _bench(target: str, config: tf.ConfigProto) -> Iterator[Callable[[Fetch], float]]:
     """Yields a function that times an op of a scratch graph, in which nothing is optimized away."""
-    config = session_options.copy_of(config)
+    config = copy.deepcopy(config)
     config.allow_soft_placement, config.log_device_placement, config.isolate_session_state = True, False, True
     config.graph_options.Clear()
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
     config.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.OFF
-    with tf.Graph().as_default() as graph, tf.Session(target, graph, config) as session:
+    with OwnGraph().as_default() as graph, tf.Session(target, graph, config) as session:
 
-        def seconds(op: Any) -> float:
+        def seconds(op: Fetch) -> float:
             times = []
             for _ in range(_RUNS + 1):
                 start = time.perf_counter()
@@ -47,42 +50,43 @@ def _bench(target: str, config: Any) -> Iterator[Callable[[Any], float]]:
         yield seconds
 
 
-def _in_a_row(make: Callable[[], Any], count: int) -> Any:
-    last: list[Any] = []
+def _in_a_row(make: Callable[[], Fetch], count: int) -> Fetch:
+    last: list[Fetch] = []
     for _ in range(count):
         with tf.control_dependencies(last):
             last = [make()]
     return tf.group(last)
 
 
-def _copy(op_type: str, tensor: Any) -> Any:
-    node = surgery.node_of(op_type, "probe", tensor.device, T=tensor.dtype)
-    return surgery.new_op(tensor.graph, node, [tensor]).outputs[0]
+def _copy(op_type: str, tensor: tf.Tensor) -> tf.Tensor:
+    attrs = {"T": tf.AttrValue(type=tensor.dtype.as_datatype_enum)}
+    with tf.device(tensor.device):
+        return tensor.graph.create_op(op_type, [tensor], name="probe", attrs=attrs).outputs[0]
 
 
-def _kernels(rows: int) -> dict[str, tuple[Callable[[Any], Any], float]]:
+def _kernels(rows: int) -> dict[str, tuple[Callable[[Fetch], Fetch], float]]:
     """For each kind of work, a kernel on a float32 [rows, 512] tensor, and its amount of work."""
     elements, blocks, side = rows * _WIDTH, max(rows // 256, 1), min(rows, 256)
     # A fast card gets many rows. With narrow matrices its memory, and not its arithmetic, would set a product's time.
     depth = max(256, min(rows // 16, _WIDEST))
     width = side if depth == 256 else depth
 
-    def as_blocks(x: Any) -> Any:
+    def as_blocks(x: tf.Tensor) -> Fetch:
         return tf.reshape(x, [blocks, rows // blocks, 8, _WIDTH // 8])
 
-    def with_gradients(a: Any, b: Any) -> Any:
+    def with_gradients(a: tf.Tensor, b: tf.Tensor) -> Fetch:
         """A training step has each product in three forms, which differ in speed."""
         product = tf.matmul(a, b)
         return tf.group(tf.matmul(product, b, transpose_b=True), tf.matmul(a, product, transpose_a=True))
 
-    def matmul(x: Any) -> Any:
+    def matmul(x: tf.Tensor) -> Fetch:
         weights = tf.reshape(x[: depth * width // _WIDTH], [depth, width])
         return with_gradients(tf.reshape(x[: rows // 2], [-1, depth]), weights)
 
-    def batch_matmul(x: Any) -> Any:
+    def batch_matmul(x: tf.Tensor) -> Fetch:
         return with_gradients(tf.reshape(x[: rows // 4], [-1, side, 64]), tf.reshape(x[: rows // 4], [-1, 64, side]))
 
-    def conv(x: Any) -> Any:
+    def conv(x: tf.Tensor) -> Fetch:
         return tf.nn.conv2d(tf.reshape(x, [-1, 32, 32, 32]), tf.reshape(x[:18], [3, 3, 32, 32]), 1, "SAME")
 
     return {
@@ -105,13 +109,13 @@ def _kernels(rows: int) -> dict[str, tuple[Callable[[Any], Any], float]]:
 KINDS = tuple(_kernels(_WIDTH))
 
 
-def measure_roofline(target: str, config: Any, card: str, room_bytes: int) -> tuple[Roofline, bool]:
+def measure_roofline(target: str, config: tf.ConfigProto, card: str, room_bytes: int) -> tuple[Roofline, bool]:
     """Also says whether there was room for probes large enough to speak for any model on this card."""
     with _bench(target, config) as seconds, tf.device(card):
         tiny = tf.ones([2])
         launch = max(seconds(_in_a_row(lambda: tiny * tiny, 201)) - seconds(tiny.op), 2e-5) / 200
 
-        def time_of(kernel: Callable[[Any], Any], x: Any, base: float) -> float:
+        def time_of(kernel: Callable[[Fetch], Fetch], x: tf.Tensor, base: float) -> float:
             return max(seconds(_in_a_row(lambda: kernel(x), _REPEATS)) - base, launch) / _REPEATS
 
         rows = 64
@@ -126,7 +130,7 @@ def measure_roofline(target: str, config: Any, card: str, room_bytes: int) -> tu
     return Roofline(launch, units), large_enough
 
 
-def measure_matmul(target: str, config: Any, card: str, room_bytes: int) -> float:
+def measure_matmul(target: str, config: tf.ConfigProto, card: str, room_bytes: int) -> float:
     """A quick look at the seconds for one FLOP."""
     rows = 1 << max(64, min(2048, room_bytes // (16 * _WIDTH))).bit_length() - 1
     kernel, flops = _kernels(rows)["matmul"]
@@ -135,7 +139,7 @@ def measure_matmul(target: str, config: Any, card: str, room_bytes: int) -> floa
         return seconds(_in_a_row(lambda: kernel(x), 2)) / 2 / flops
 
 
-def measure_link(target: str, config: Any, cards: Sequence[str], room_bytes: int) -> Link:
+def measure_link(target: str, config: tf.ConfigProto, cards: Sequence[str], room_bytes: int) -> Link:
     """All cards copy at once, so that cards on one link each get their share."""
     with _bench(target, config) as seconds:
         size_bytes = min(256 << 10, room_bytes // 8 // 4 * 4)
@@ -157,7 +161,7 @@ def measure_link(target: str, config: Any, cards: Sequence[str], room_bytes: int
     return Link(size_bytes / out_seconds, size_bytes / max(back - out, out_seconds / 2), "measured")
 
 
-def measure_overlap(target: str, config: Any, card: str, room_bytes: int, link: Link) -> float:
+def measure_overlap(target: str, config: tf.ConfigProto, card: str, room_bytes: int, link: Link) -> float:
     """The share of a copy's time that is hidden when kernels run for as long."""
     rows = max(64, int(min(room_bytes / 8, link.to_host_bytes_per_second * _OVERLAP_SECONDS)) // (4 * _WIDTH))
     with _bench(target, config) as seconds, tf.device(card):
@@ -169,11 +173,11 @@ def measure_overlap(target: str, config: Any, card: str, room_bytes: int, link: 
         return min(1.0, max(0.0, 1 - (seconds([sent, kernels]) - seconds(kernels)) / copying))
 
 
-def measure_room(target: str, config: Any, card: str, wanted_bytes: int) -> int:
+def measure_room(target: str, config: tf.ConfigProto, card: str, wanted_bytes: int) -> int:
     """How much of `wanted_bytes` the card holds at once."""
     elements = -(-wanted_bytes // (4 * _PIECES))
     with _bench(target, config) as seconds, tf.device(card):
-        pieces: list[Any] = []
+        pieces: list[Fetch] = []
         for _ in range(_PIECES):
             with tf.control_dependencies(pieces[-1:]):
                 pieces.append(tf.fill([elements], 0.25))
@@ -184,7 +188,7 @@ def measure_room(target: str, config: Any, card: str, wanted_bytes: int) -> int:
     return 4 * elements * _PIECES
 
 
-def measure_peer_link(target: str, config: Any, source: str, destination: str, room_bytes: int) -> float:
+def measure_peer_link(target: str, config: tf.ConfigProto, source: str, destination: str, room_bytes: int) -> float:
     """The bytes a second from one card to another."""
     size_bytes = min(_PEER_PROBE_BYTES, room_bytes // 16 * 4)
     with _bench(target, config) as seconds:

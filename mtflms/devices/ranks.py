@@ -8,21 +8,21 @@ import fcntl
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
-from mtflms.config import SwapConfig
-from mtflms.devices import tasks
-from mtflms.devices.cards import Card, visible_count
+import tensorflow.compat.v1 as tf
+
+from mtflms.devices import calibration
+from mtflms.devices.cards import Card, Session, visible_count
 from mtflms.doctor.host import read_kernel_file
 from mtflms.errors import ConfigError
 from mtflms.files import cache_dir
 from mtflms.findings import Finding
-from mtflms.graph import collectives, gather, strategies
-from mtflms.graph.placer import Placer
-from mtflms.graph.step import Step
-from mtflms.planner.costs import Costs, Link
+from mtflms.planner.costs import ASSUMED_LINK, ASSUMED_ROOFLINE, Costs, Link
 
 # What Gloo's horovodrun, Open MPI, MPICH and torchrun call the three fields of Place.
 _LAUNCHERS = (
@@ -31,6 +31,7 @@ _LAUNCHERS = (
     ("PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),
     ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_RANK"),
 )
+_DEFAULT_FUSION_BYTES = 128 << 20
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _PIN = "config.gpu_options.visible_device_list = str(hvd.local_rank())"
 
@@ -41,15 +42,15 @@ class Place(NamedTuple):
     local_rank: int = 0
 
 
-def setting(name: str) -> int:
-    """A count from the environment, or 0."""
+def setting(name: str, default: int = 0) -> int:
+    """A count from the environment."""
     text = os.environ.get(name, "").strip()
-    return int(text) if re.fullmatch(r"[0-9]{1,12}", text) else 0
+    return int(text) if re.fullmatch(r"[0-9]{1,12}", text) else default
 
 
 def place() -> Place:
     """From Horovod once the program has started it, and before that from the launcher's environment."""
-    if library := collectives.horovod():
+    if library := horovod():
         return Place(library.size(), library.local_size(), library.local_rank())
     for size, local_size, local_rank in (map(setting, names) for names in _LAUNCHERS):
         if size or local_size:
@@ -57,10 +58,19 @@ def place() -> Place:
     return Place()
 
 
-def join(step: Step, placer: Placer, cards: Sequence[Card], used: Sequence[int]) -> list[Finding]:
-    """Does what must not depend on this rank's plan, so call it also for a step that may be left alone."""
-    strategies.refuse(graph=step.graph)
-    collectives.broadcast_on_host(step.graph, step.ops, placer)
+def horovod() -> ModuleType | None:
+    """Horovod's module, if the program has imported it and called `init`."""
+    module = sys.modules.get("horovod.tensorflow")
+    return module if module and hasattr(module, "is_initialized") and module.is_initialized() else None
+
+
+def fusion_buffers() -> list[int]:
+    """The bytes that Horovod takes for good from TensorFlow's pool on a card: a buffer for each of its NCCL streams."""
+    size_bytes = setting("HOROVOD_FUSION_THRESHOLD", _DEFAULT_FUSION_BYTES)
+    return [size_bytes] * (setting("HOROVOD_NUM_NCCL_STREAMS") or 1) if size_bytes else []
+
+
+def on_another_ranks_card(cards: Sequence[Card], used: Sequence[int]) -> list[Finding]:
     own = place()
     if own.local_rank and len(cards) >= own.local_size and list(used) == [0]:
         message = f"Local rank {own.local_rank} sees {len(cards)} cards and uses the first, as local rank 0 would."
@@ -68,7 +78,7 @@ def join(step: Step, placer: Placer, cards: Sequence[Card], used: Sequence[int])
     return []
 
 
-def require_pinned(config: Any) -> None:
+def require_pinned(config: tf.ConfigProto) -> None:
     """For options that the program did not give: opening the cards with them could take the other ranks' cards."""
     if place().local_size > 1 and visible_count(config) > 1:
         raise ConfigError(
@@ -78,21 +88,17 @@ def require_pinned(config: Any) -> None:
         )
 
 
-def require_local(step: Step) -> None:
-    """For a way in that plans before there is a session, and so cannot know a cluster's address."""
-    for task in sorted(map(tasks.task_of, {op.device for op in step.ops})):
-        if task and not task.startswith("/job:localhost/"):
-            raise ConfigError(
-                f"The step has ops in {task}, and mtflms.rewrite knows only this process's cards.",
-                "Pass hooks=[mtflms.SwapHook(swap, fetches)] to MonitoredTrainingSession(master=...) instead.",
-            )
+def costs_of(cards: Sequence[Card], link_speed: float | None, session: Session | None, room_bytes: int) -> list[Costs]:
+    """Each card's costs with this rank's share of the link. A `link_speed` that the user gives is that share already.
 
-
-def costs_of(cards: Sequence[Card], swap: SwapConfig, session: tuple[str, Any] | None, room_bytes: int) -> list[Costs]:
-    """Each card's costs with this rank's share of the link. A bandwidth that the user gives is that share already."""
-    ranks = place().local_size
-    with _in_turn() if ranks > 1 and session else contextlib.nullcontext():
-        costs = gather.costs_of(cards, swap, session, room_bytes)
+    With no `session` the cards may not be opened, and their costs are assumed.
+    """
+    ranks, link = place().local_size, Link(link_speed, link_speed, "configured") if link_speed else ASSUMED_LINK
+    costs = [Costs(ASSUMED_ROOFLINE, link)] * len(cards)
+    if session:
+        with _in_turn() if ranks > 1 else contextlib.nullcontext():
+            link = link if link_speed else calibration.link_of(cards, *session, room_bytes)
+            costs = [Costs(calibration.roofline_of(card, *session, room_bytes), link) for card in cards]
     shared = []
     for card, own in zip(cards, costs, strict=True):
         link = own.link

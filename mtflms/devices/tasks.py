@@ -6,12 +6,13 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import grpc
 import tensorflow.compat.v1 as tf
 from google.protobuf import empty_pb2, unknown_fields
 from tensorflow.core.framework.device_attributes_pb2 import DeviceAttributes
+
+from mtflms.devices.options import OwnGraph
 
 _PATIENCE_SECONDS = 10
 _MOST_LINES = 1 << 14
@@ -42,9 +43,9 @@ def descriptions(target: str, incarnations: frozenset[int]) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def kernel_files(target: str, config: Any, task: str) -> Iterator[Callable[[Path], str]]:
+def kernel_files(target: str, config: tf.ConfigProto, task: str) -> Iterator[Callable[[Path], str]]:
     """Yields a function that returns a file of /proc or /sys as the task sees it, or nothing if it is not there."""
-    with tf.Graph().as_default() as graph, tf.device(f"{task}/device:CPU:0"):
+    with OwnGraph().as_default() as graph, tf.device(f"{task}/device:CPU:0"):
         # ReadFile trusts a file's size, which these give as 0. And tf.data's own classes would open this host's cards.
         path = tf.placeholder(tf.string, [])
         rows = tf.raw_ops.TextLineDataset(filenames=path, compression_type="", buffer_size=1 << 16)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import NamedTuple
 
 from tensorflow_estimator.python.estimator.estimator import Estimator
+from tensorflow_estimator.python.estimator.model_fn import EstimatorSpec
 
 from mtflms.files import report_folder
 
@@ -16,19 +18,19 @@ _EXPORTING = "_add_meta_graph_for_mode"
 class Caller(NamedTuple):
     """All are None outside an Estimator, and `spec` is until the model_fn has returned."""
 
-    estimator: Any = None
-    spec: Any = None
-    features: Any = None
+    estimator: Estimator | None = None
+    spec: EstimatorSpec | None = None
+    features: object = None
     method: str = ""
     is_export: bool = False
-    metric_updates: Any = None
+    metric_updates: object = None
 
     @property
     def report_dir(self) -> str | None:
         return report_folder(self.estimator.model_dir) if self.estimator else None
 
 
-def _frames() -> Iterator[Any]:
+def _frames() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__") == Estimator.__module__:

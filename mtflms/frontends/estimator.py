@@ -15,24 +15,25 @@ from tensorflow_estimator.python.estimator.estimator import Estimator
 from mtflms.config import PlacementConfig, SwapConfig, checked
 from mtflms.devices import ranks
 from mtflms.errors import ConfigError, MtflmsError
-from mtflms.frontends import rank_cards
+from mtflms.frontends import sessions, strategies
 from mtflms.frontends.callers import Caller, calling_estimator
 from mtflms.frontends.hooks import JobHook, step_of
-from mtflms.frontends.model_facts import ModelFacts, hooks_of
 from mtflms.gin_support import gin_saving
-from mtflms.graph import strategies
-from mtflms.graph.session_options import ask_for_exact_chunks_early
+from mtflms.pipeline.model_facts import ModelFacts, hooks_of
+from mtflms.report.model import Mode
 from mtflms.runtime import failures, recovery
+from mtflms.runtime.card_checks import require_a_card
 from mtflms.runtime.job import Job
-from mtflms.runtime.no_card import require_a_card
+from mtflms.runtime.process import PROCESS
 
-# What a launcher adds to each training run: functions of the spec and the batch size, which return a hook.
-EXTRA_TRAINING_HOOKS: list[Callable[[Any, int | None], Any]] = []
+ModelFn = Callable[..., tf.estimator.EstimatorSpec]
 
 _HOOKS_FIELD = {"train": "training_hooks", "eval": "evaluation_hooks", "infer": "prediction_hooks"}
 
 
-def wrap_estimator(estimator: Any, swap: SwapConfig | None = None, placement: PlacementConfig | None = None) -> Any:
+def wrap_estimator(
+    estimator: Estimator, swap: SwapConfig | None = None, placement: PlacementConfig | None = None
+) -> Estimator:
     """Returns a copy of an Estimator or TPUEstimator that keeps within the budget, and checks where it runs.
 
     A config that is left out is built from the Gin bindings, unless an earlier wrapping gave one.
@@ -44,7 +45,9 @@ def wrap_estimator(estimator: Any, swap: SwapConfig | None = None, placement: Pl
     return wrapped
 
 
-def wrap_model_fn(model_fn: Any, swap: SwapConfig | None = None, placement: PlacementConfig | None = None) -> Any:
+def wrap_model_fn(
+    model_fn: ModelFn, swap: SwapConfig | None = None, placement: PlacementConfig | None = None
+) -> ModelFn:
     """Returns a model_fn with the same arguments, whose steps keep within the budget and are checked."""
     if not callable(model_fn):
         raise ConfigError(f"wrap_model_fn was given {model_fn!r}.", "Pass a model_fn, or use wrap_estimator.")
@@ -52,17 +55,16 @@ def wrap_model_fn(model_fn: Any, swap: SwapConfig | None = None, placement: Plac
 
 
 def wrap_in_place(
-    estimator: Any, swap: SwapConfig | None, placement: PlacementConfig | None, overrules: bool = True
+    estimator: Estimator, swap: SwapConfig | None, placement: PlacementConfig | None, overrules: bool = True
 ) -> None:
     """Without `overrules`, configs that an inner wrapper was given stay in force."""
     estimator._model_fn = _wrap(estimator._model_fn, swap, placement, overrules)
 
 
-def _wrap(model_fn: Any, swap: SwapConfig | None, placement: PlacementConfig | None, overrules: bool) -> Any:
+def _wrap(model_fn: ModelFn, swap: SwapConfig | None, placement: PlacementConfig | None, overrules: bool) -> ModelFn:
     checked(swap, SwapConfig, "swap")
     checked(placement, PlacementConfig, "placement")
-    ask_for_exact_chunks_early()
-    rank_cards.install()
+    sessions.install()
     recovery.install()
     own_swap, own_placement = swap, placement
     if inner := getattr(model_fn, "_mtflms_wraps", None):
@@ -71,7 +73,7 @@ def _wrap(model_fn: Any, swap: SwapConfig | None, placement: PlacementConfig | N
         own_placement = (placement or inner_placement) if overrules else (inner_placement or placement)
 
     @functools.wraps(model_fn, updated=())
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: Any, **kwargs: Any) -> tf.estimator.EstimatorSpec:
         given = dict(zip(names, args, strict=False)) | kwargs
         caller = calling_estimator()
         if caller.is_export or _is_on_tpu(caller, given.get("params")):
@@ -107,12 +109,12 @@ def _wrap(model_fn: Any, swap: SwapConfig | None, placement: PlacementConfig | N
     return wrapped
 
 
-def _is_on_tpu(caller: Caller, params: Any) -> bool:
+def _is_on_tpu(caller: Caller, params: object) -> bool:
     context = getattr(caller.estimator, "_ctx", None)
     return bool(getattr(context, "_use_tpu", False) or (isinstance(params, dict) and params.get("use_tpu")))
 
 
-def _require_a_card(placement: PlacementConfig | None, caller: Caller, mode: Any) -> None:
+def _require_a_card(placement: PlacementConfig | None, caller: Caller, mode: Mode) -> None:
     """Building a large model takes minutes, so this comes first. A remote session has cards of its own."""
     config = caller.estimator.config if caller.estimator else None
     if config is not None and not config.master:
@@ -123,7 +125,9 @@ def _require_a_card(placement: PlacementConfig | None, caller: Caller, mode: Any
             raise
 
 
-def _with_hooks(spec: Any, job: Job, caller: Caller, given: dict[str, Any]) -> Any:
+def _with_hooks(
+    spec: tf.estimator.EstimatorSpec, job: Job, caller: Caller, given: dict[str, object]
+) -> tf.estimator.EstimatorSpec:
     graph = tf.get_default_graph()
     job.model = ModelFacts.of(spec, given.get("features"), given.get("labels"))
     job.find_step = lambda: step_of(graph, spec)
@@ -132,6 +136,6 @@ def _with_hooks(spec: Any, job: Job, caller: Caller, given: dict[str, Any]) -> A
     if spec.mode == "train":
         gin_saving.separate_own_bindings(hooks_of(spec), caller.estimator.model_dir if caller.estimator else None)
         sizes = [tensor.shape.as_list()[0] for tensor in job.model.features.values() if tensor.shape.rank]
-        hooks += filter(None, (make(spec, next(filter(None, sizes), None)) for make in EXTRA_TRAINING_HOOKS))
+        hooks += filter(None, (make(spec, next(filter(None, sizes), None)) for make in PROCESS.training_hooks))
     field = _HOOKS_FIELD[spec.mode]
     return spec._replace(**{field: (*(getattr(spec, field) or ()), *hooks)})

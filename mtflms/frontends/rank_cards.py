@@ -7,44 +7,42 @@ And in a cluster, a task's cards are opened by its server, with the server's opt
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
-from tensorflow.python.training import server_lib
 
+from mtflms import patches
 from mtflms.devices import ranks
+from mtflms.devices.options import with_exact_chunks
 from mtflms.frontends.callers import calling_estimator
-from mtflms.graph.session_options import with_exact_chunks
 
 
-@functools.cache
 def install() -> None:
-    stock_start, stock_server_def = context.Context.ensure_initialized, server_lib._make_server_def
-
-    @functools.wraps(stock_start)
-    def start(self: Any) -> None:
-        if self._initialized or ranks.place().local_size == 1 or (config := _options_of_a_rank(self)) is None:
-            return stock_start(self)
-        # Only this opening gets them. A session that is given no options still gets the program's own.
-        kind = type(self)
-        self.__class__ = type(kind.__name__, (kind,), {"config": config, "__slots__": ()})
-        try:
-            return stock_start(self)
-        finally:
-            self.__class__ = kind
-
-    @functools.wraps(stock_server_def)
-    def server_def(*args: Any, **kwargs: Any) -> Any:
-        made = stock_server_def(*args, **kwargs)
-        made.default_session_config.CopyFrom(with_exact_chunks(made.default_session_config))
-        return made
-
-    context.Context.ensure_initialized, server_lib._make_server_def = start, server_def
+    patches.CONTEXT_START.add(_start)
+    patches.SERVER_DEF.add(_server_def)
 
 
-def _options_of_a_rank(eager: Any) -> Any:
+def _start(stock: Callable[[context.Context], None], eager: context.Context) -> None:
+    if eager._initialized or ranks.place().local_size == 1 or (config := _options_of_a_rank(eager)) is None:
+        return stock(eager)
+    # Only this opening gets them. A session that is given no options still gets the program's own.
+    kind = type(eager)
+    eager.__class__ = type(kind.__name__, (kind,), {"config": config, "__slots__": ()})
+    try:
+        return stock(eager)
+    finally:
+        eager.__class__ = kind
+
+
+def _server_def(stock: Callable[..., tf.train.ServerDef], *args: Any, **kwargs: Any) -> tf.train.ServerDef:
+    made = stock(*args, **kwargs)
+    made.default_session_config.CopyFrom(with_exact_chunks(made.default_session_config))
+    return made
+
+
+def _options_of_a_rank(eager: context.Context) -> tf.ConfigProto | None:
     """The eager context's options with the rank's own card, or with none. None leaves them to the program."""
     config, estimator = eager.config, calling_estimator().estimator
     asked = estimator.config.session_config if estimator else None

@@ -1,1 +1,1 @@
-"""Reads a tf.Graph into a Program, applies a Plan, measures the cards and reads what really ran."""
+"""The stages that work on a copy of the step: capture, optimize, passes, read, apply and check."""

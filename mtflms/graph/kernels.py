@@ -1,30 +1,38 @@
-"""What TensorFlow's kernel registry says about an op: whether a card can run it, and what stays in host memory."""
+"""What TensorFlow's registries say about an op: its arguments, and which kernel a card would run."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
+import tensorflow.compat.v1 as tf
+from tensorflow.core.framework.kernel_def_pb2 import KernelDef
+from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.python.framework import kernels, op_def_registry
+
+if TYPE_CHECKING:
+    from mtflms.graph.nodes import Node
 
 
 class Kernel(NamedTuple):
-    """The positions of the inputs and outputs that a card's kernel keeps in host memory."""
+    """A card's kernel, with the positions of the inputs and outputs that it keeps in host memory.
 
-    host_inputs: frozenset[int]
-    host_outputs: frozenset[int]
+    With `is_second_choice`, TensorFlow takes the CPU's kernel unless it is asked for the card's, as for an iterator.
+    """
+
+    host_inputs: frozenset[int] = frozenset()
+    host_outputs: frozenset[int] = frozenset()
+    is_second_choice: bool = False
 
 
 class Signature(NamedTuple):
     """`ref_inputs` are the inputs that the op may overwrite. `keys` are the attributes that pick a kernel."""
 
-    op_def: Any
+    op_def: OpDef | None
     is_stateful: bool
     ref_inputs: tuple[int, ...]
     keys: tuple[str, ...]
-
-
-_kernels: dict[tuple[Any, ...], Kernel | None] = {}
 
 
 @functools.cache
@@ -39,54 +47,79 @@ def signature(op_type: str) -> Signature:
     return Signature(op_def, op_def.is_stateful, refs, tuple(sorted(keys)))
 
 
-def gpu_kernel(node: Any) -> Kernel | None:
-    """The kernel that a card would run for this NodeDef, or None if there is none for its types."""
-    attr = node.attr
-    key = (node.op, *[attr[name].SerializeToString() for name in signature(node.op).keys if name in attr])
-    if key not in _kernels:
-        _kernels[key] = _find_kernel(node)
-    return _kernels[key]
+def gpu_kernel(node: Node) -> Kernel | None:
+    """The kernel that a card would run for the node, or None if there is none for its types."""
+    return _kernel(node.op, _key_of(node))
 
 
 def has_any_gpu_kernel(op_type: str) -> bool:
-    return bool(_registered(op_type))
+    return bool(_registered(op_type, ("GPU", "DEFAULT")))
+
+
+def shared_inputs(node: Node) -> frozenset[int]:
+    """The positions of the refs and the handles, whose owner must be on the node's own device."""
+    return _shared_inputs(node.op, _key_of(node))
+
+
+def input_types(node: Node) -> list[tf.DType]:
+    op_def = signature(node.op).op_def
+    return [tf.as_dtype(dtype) for _, dtype in _expanded(op_def.input_arg if op_def else (), node.attrs)]
+
+
+def _key_of(node: Node) -> tuple[bytes, ...]:
+    return tuple([node.attrs[name].SerializeToString() for name in signature(node.op).keys])
+
+
+def _attrs_of(op_type: str, key: tuple[bytes, ...]) -> dict[str, tf.AttrValue]:
+    return dict(zip(signature(op_type).keys, map(tf.AttrValue.FromString, key), strict=True))
 
 
 @functools.cache
-def _registered(op_type: str) -> list[Any]:
+def _shared_inputs(op_type: str, key: tuple[bytes, ...]) -> frozenset[int]:
+    op_def = signature(op_type).op_def
+    inputs = _expanded(op_def.input_arg, _attrs_of(op_type, key)) if op_def else []
+    return frozenset(at for at, (argument, dtype) in enumerate(inputs) if argument.is_ref or dtype == tf.resource)
+
+
+@functools.cache
+def _registered(op_type: str, device_types: tuple[str, ...]) -> list[KernelDef]:
     found = kernels.get_registered_kernels_for_op(op_type).kernel
-    usable = [kernel for kernel in found if kernel.device_type in ("GPU", "DEFAULT") and not kernel.label]
-    return sorted(usable, key=lambda kernel: (kernel.device_type != "GPU", -kernel.priority))
+    usable = [kernel for kernel in found if kernel.device_type in device_types and not kernel.label]
+    return sorted(usable, key=lambda kernel: (device_types.index(kernel.device_type), -kernel.priority))
 
 
-def _find_kernel(node: Any) -> Kernel | None:
-    op_def = signature(node.op).op_def
+@functools.cache
+def _kernel(op_type: str, key: tuple[bytes, ...]) -> Kernel | None:
+    op_def, attrs = signature(op_type).op_def, _attrs_of(op_type, key)
     if op_def is None:
-        return Kernel(frozenset(), frozenset())
-    for kernel in _registered(node.op):
-        if all(_meets(node, constraint) for constraint in kernel.constraint):
-            on_host = set(kernel.host_memory_arg)
-            return Kernel(_positions(node, op_def.input_arg, on_host), _positions(node, op_def.output_arg, on_host))
+        return Kernel()
+    for kernel in _registered(op_type, ("GPU", "DEFAULT")):
+        if all(_meets(attrs, constraint) for constraint in kernel.constraint):
+            inputs, outputs = (
+                frozenset(
+                    at for at, (own, _) in enumerate(_expanded(side, attrs)) if own.name in kernel.host_memory_arg
+                )
+                for side in (op_def.input_arg, op_def.output_arg)
+            )
+            return Kernel(
+                inputs, outputs, any(own.priority > kernel.priority for own in _registered(op_type, ("CPU",)))
+            )
     return None
 
 
-def _meets(node: Any, constraint: Any) -> bool:
-    if constraint.name not in node.attr or not constraint.allowed_values.list.type:
-        return True
-    value = node.attr[constraint.name]
-    return set(value.list.type if value.HasField("list") else [value.type]) <= set(constraint.allowed_values.list.type)
+def _meets(attrs: Mapping[str, tf.AttrValue], constraint: KernelDef.AttrConstraint) -> bool:
+    value, allowed = attrs.get(constraint.name), constraint.allowed_values.list.type
+    return not (value and allowed) or {value.type, *value.list.type} <= {0, *allowed}
 
 
-def _positions(node: Any, arguments: Any, names: set[str]) -> frozenset[int]:
-    positions: list[int] = []
-    start = 0
+def _expanded(arguments: Iterable[OpDef.ArgDef], attrs: Mapping[str, tf.AttrValue]) -> list[tuple[OpDef.ArgDef, int]]:
+    """An argument and a type for each tensor. One argument may be a list of them."""
+    tensors = []
     for argument in arguments:
-        count = 1
-        if argument.number_attr:
-            count = node.attr[argument.number_attr].i
-        elif argument.type_list_attr:
-            count = len(node.attr[argument.type_list_attr].list.type)
-        if argument.name in names:
-            positions += range(start, start + count)
-        start += count
-    return frozenset(positions)
+        if argument.type_list_attr:
+            types = list(attrs[argument.type_list_attr].list.type)
+        else:
+            count = attrs[argument.number_attr].i if argument.number_attr else 1
+            types = [argument.type or attrs[argument.type_attr].type] * count
+        tensors += [(argument, dtype) for dtype in types]
+    return tensors

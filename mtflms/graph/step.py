@@ -1,96 +1,156 @@
-"""Finds the step in a graph, by its structure and never by a name."""
+"""A Step: our own copy of what one run of a Session, or one call of a function, computes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Literal
 
 import tensorflow.compat.v1 as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 
-from mtflms.errors import ConfigError
-from mtflms.graph import walk
+from mtflms.graph.nodes import Node, Nodes, needed_by, producer, pruned, reached_from
+from mtflms.graph.op_types import VARIABLES, is_product, runs_a_function, written_inputs
+
+Library = Mapping[str, FunctionDef]
+
+LOOPS_OVER_A_DATASET = "ReduceDataset"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
-    """What one `session.run` fetches: ops to run, and tensors to return."""
+    """Every stage takes one and makes another. The names of its feeds, results, targets and extras never change.
 
-    graph: Any
-    targets: tuple[Any, ...]
-    results: tuple[Any, ...]
+    Attributes:
+        nodes: Each after its inputs, and otherwise in the order in which the program made them.
+        source: The user's graph. It is only ever asked for what a NodeDef lacks: shapes that were set, and tracebacks.
+        feeds: The nodes whose values a run supplies.
+        results: The tensors that a run returns.
+        targets: The nodes that it runs besides.
+        extras: Tensors that some runs fetch as well, such as summaries.
+        variables: All of the graph's. Those that the step does not use take up room all the same.
+        culprits: For a node on the host, the one that asked for that, or that has no kernel for a card.
+        has_static_feeds: Whether Grappler trusts the shapes of the feeds, as it does those of a function's arguments.
+    """
 
-    @classmethod
-    def of(cls, fetches: Any, graph: Any = None) -> Step:
-        """Takes whatever `session.run` takes."""
-        leaves = [leaf for leaf in tf.nest.flatten(fetches, expand_composites=True) if leaf is not None]
-        graph = graph or next((leaf.graph for leaf in leaves if hasattr(leaf, "graph")), tf.get_default_graph())
-        try:
-            elements = [graph.as_graph_element(leaf) for leaf in leaves]
-        except (TypeError, ValueError, KeyError, NotImplementedError) as error:
-            raise ConfigError(f"That is not a step of one graph: {error}", "Pass graph-mode ops and tensors.") from None
-        if not elements:
-            raise ConfigError("There is no step to plan.", "Pass the train op, and the tensors fetched with it.")
-        results = tuple(element for element in elements if not isinstance(element, tf.Operation))
-        return cls(graph, tuple(dict.fromkeys(getattr(element, "op", element) for element in elements)), results)
+    nodes: Nodes
+    library: Library
+    source: tf.Graph
+    feeds: tuple[str, ...] = ()
+    results: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()
+    variables: Nodes = field(default_factory=dict)
+    culprits: Nodes = field(default_factory=dict)
+    has_static_feeds: bool = False
+
+    @property
+    def ends(self) -> list[str]:
+        """The nodes that every run asks for."""
+        return [*self.targets, *map(producer, self.results)]
+
+    @property
+    def fetched(self) -> list[str]:
+        """The nodes that any run may ask for."""
+        return [*self.ends, *map(producer, self.extras)]
 
     @cached_property
-    def ops(self) -> list[Any]:
-        return walk.as_made(walk.needed_by(self.targets))
+    def running(self) -> Nodes:
+        """The nodes without those that only the extras need."""
+        needed = needed_by(self.nodes, self.ends) if self.extras else self.nodes.keys()
+        return {name: node for name, node in self.nodes.items() if name in needed}
 
-    def with_losses(self) -> Step:
-        """Adds the graph's losses that are computed from this step's batch, since they are fetched with it."""
-        own = set(self.ops)
-        losses = [
-            loss
-            for loss in self.graph.get_collection(tf.GraphKeys.LOSSES)
-            if own.issuperset(op for op in walk.needed_by([loss.op]) if walk.has_effect(op) or op.type == "Placeholder")
-        ]
-        return Step(
-            self.graph, tuple(dict.fromkeys([*self.targets, *(loss.op for loss in losses)])), (*self.results, *losses)
-        )
+    @cached_property
+    def readers(self) -> Mapping[str, list[Node]]:
+        """For each node, those that read one of its outputs."""
+        readers = defaultdict(list)
+        for node in self.nodes.values():
+            for tensor in node.inputs:
+                readers[producer(tensor)].append(node)
+        return readers
 
-    def watched(self) -> list[Any]:
-        """The step's ops that a fetched tensor, a loss or a summary needs. See Note [Other fetches]."""
-        own = set(self.ops)
-        keys = (tf.GraphKeys.SUMMARIES, tf.GraphKeys.LOSSES)
-        observers = [item.op for key in keys for item in self.graph.get_collection(key) if hasattr(item, "op")]
-        reached = walk.needed_by(observers, lambda op: [] if op in own else walk.inputs_of(op))
-        return [result.op for result in self.results] + sorted(reached & own, key=lambda op: op.name)
+    def is_a_form_of(self, other: Step) -> bool:
+        """Whether it runs all of the other's targets, or where that has none, returns one of its results."""
+        return set(other.targets) <= set(self.ends) if other.targets else not set(other.ends).isdisjoint(self.ends)
+
+    def with_nodes(self, nodes: Nodes) -> Step:
+        """They are put in order, and those that no fetch needs are dropped."""
+        return dataclasses.replace(self, nodes=pruned(nodes, self.fetched))
+
+    def as_graph_def(self, nodes: Iterable[Node] | None = None) -> tf.GraphDef:
+        """The step, or other `nodes` that call its functions."""
+        nodes = list(self.nodes.values() if nodes is None else nodes)
+        graph_def = tf.GraphDef(node=[node.as_def() for node in nodes], versions=self.source.graph_def_versions)
+        graph_def.library.function.extend(self.library[name] for name in sorted(called_by(nodes, self.library)))
+        return graph_def
+
+    def source_op(self, name: str) -> tf.Operation | None:
+        try:
+            return self.source.get_operation_by_name(name)
+        except (KeyError, ValueError):
+            return None
+
+    def holds(self, node: Node, is_wanted: Callable[[str], object]) -> bool:
+        """Whether running the node runs an op of a wanted type. An input pipeline's functions do not count."""
+        if is_wanted(node.op):
+            return True
+        if not runs_a_function(node.op) and node.op != LOOPS_OVER_A_DATASET:
+            return False
+        bodies = (self.library[name] for name in functions_of(node, self.library))
+        return any(self.holds(Node.of(inner), is_wanted) for body in bodies for inner in body.node_def)
+
+    @cached_property
+    def runs_a_model(self) -> bool:
+        """Whether a product or a convolution depends on a variable."""
+        learned: set[str] = set()
+        for node in self.running.values():
+            if node.op in VARIABLES or not learned.isdisjoint(map(producer, node.inputs)):
+                if self.holds(node, is_product):
+                    return True
+                learned.add(node.name)
+        return False
+
+    @property
+    def mode(self) -> Literal["train", "eval", "infer"]:
+        """Training writes a variable that a product needs. Evaluation writes only others: its metrics."""
+        nodes = self.running
+
+        def sources(name: str) -> list[str]:
+            return list(map(producer, nodes[name].inputs))
+
+        def through_views(name: str) -> list[str]:
+            return sources(name)[:1] if nodes[name].op.endswith(("Identity", "Enter", "Switch")) else []
+
+        writers = [node for node in nodes.values() if self.holds(node, written_inputs)]
+        written = [name for node in writers for name in sources(node.name)[: 1 if written_inputs(node.op) else None]]
+        weighty = reached_from([name for name, node in nodes.items() if self.holds(node, is_product)], sources)
+        if any(nodes[name].op in VARIABLES for name in weighty & reached_from(written, through_views)):
+            return "train"
+        return "eval" if writers else "infer"
 
 
-def find_update(graph: Any) -> Any:
-    """Returns the op that runs the most changes of state that depend on the model, like a train op does."""
-    variables = graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES) + graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES)
-    initializers = {variable.initializer for variable in variables}
-    computed: dict[Any, bool] = {}  # Whether an input or a product of matrices lies behind the op.
-    updates: dict[Any, int] = {}
-    counters: dict[Any, int] = {}
-    bits = _bits()
-    for op in walk.as_made(graph.get_operations()):
-        before = [other for other in walk.inputs_of(op) if other in computed]
-        starts = op.type.startswith((*walk.BATCH_SOURCES, "MatMul", "BatchMatMul", "Einsum", "Conv"))
-        computed[op] = starts or any(computed[other] for other in before)
-        updates[op] = _union(updates[other] for other in before)
-        counters[op] = _union(counters[other] for other in before)
-        if op not in initializers and walk.written_inputs(op):
-            (updates if computed[op] else counters)[op] |= next(bits)
-    best = max(updates, key=lambda op: (updates[op].bit_count(), counters[op].bit_count()), default=None)
-    if best is None or not updates[best]:
-        raise ConfigError("The graph has no op that trains or evaluates.", "Name it: SwapHook(train_op=...).")
-    return best
+def library_of(graph: tf.Graph) -> dict[str, FunctionDef]:
+    return {name: function.cached_definition for name, function in graph._functions.items()}
 
 
-def _bits() -> Any:
-    bit = 1
-    while True:
-        yield bit
-        bit <<= 1
+def functions_of(node: Node, library: Library) -> Iterator[str]:
+    """The functions that the node names."""
+    if node.op in library:
+        yield node.op
+    elif library:
+        for value in node.attrs.values():
+            yield from (own.name for own in (value.func, *value.list.func) if own.name in library)
 
 
-def _union(masks: Iterable[int]) -> int:
-    union = 0
-    for mask in masks:
-        union = union | mask if union else mask
-    return union
+def called_by(nodes: Iterable[Node], library: Library) -> set[str]:
+    """The functions that the nodes may come to run, with the other implementations that Grappler may choose."""
+    interfaces = {name: own.attr["api_implements"].s for name, own in library.items() if "api_implements" in own.attr}
+
+    def called(name: str) -> list[str]:
+        others = [other for other, interface in interfaces.items() if interface == interfaces.get(name)]
+        return others + [own for node in library[name].node_def for own in functions_of(Node.of(node), library)]
+
+    return reached_from([name for node in nodes for name in functions_of(node, library)], called)

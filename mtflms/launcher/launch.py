@@ -101,7 +101,7 @@ def start_tensorflow(cards: SoftwareCards, needs: Collection[str] = ()) -> None:
     _check_versions({"tensorflow", "tensorflow-estimator", *needs})
     removed.prefer_keras_2()
     cards.install()
-    from mtflms.graph.session_options import ask_for_exact_chunks_early
+    from mtflms.devices.options import ask_for_exact_chunks_early
 
     ask_for_exact_chunks_early()
 

@@ -17,9 +17,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from mtflms import patches
-from mtflms.frontends import extra_hooks
 from mtflms.patches import Stock
 from mtflms.runtime import journal
+from mtflms.runtime.process import PROCESS
 from mtflms.units import format_size
 
 _BAR_SECONDS = 0.1
@@ -46,7 +46,7 @@ def shown() -> Iterator[None]:
         contextlib.ExitStack() as cleanup,
         patches.ESTIMATOR_TRAIN.added(train),
         patches.ESTIMATOR_EXPORT_ALL.added(_export_and_log_folder),
-        extra_hooks.added(make_hook),
+        PROCESS.with_training_hook(make_hook),
     ):
         yield
 

@@ -13,8 +13,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from mtflms import patches
-from mtflms.frontends import extra_hooks
 from mtflms.patches import Stock
+from mtflms.runtime.process import PROCESS
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def kept_resumable() -> Iterator[None]:
     with (
         patches.SAVER_SAVE.added(_save_unless_saved),
         patches.ESTIMATOR_TRAIN.added(train),
-        extra_hooks.added(lambda spec, batch_size: interruption),
+        PROCESS.with_training_hook(lambda spec, batch_size: interruption),
     ):
         yield
 

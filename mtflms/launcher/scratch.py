@@ -15,8 +15,8 @@ from tensorflow_estimator.python.estimator.estimator import Estimator
 
 from mtflms import patches
 from mtflms.errors import ConfigError
-from mtflms.frontends import first_batch
 from mtflms.patches import Stock
+from mtflms.runtime.process import PROCESS
 from mtflms.units import MIB
 
 _FOLDER_FLAG = re.compile(r"--?(model|output|out|train|checkpoint|ckpt|save|job|log|export)[-_]?dir")
@@ -46,7 +46,7 @@ class Scratch:
         words = self._redirected(args)
         if command == "t5" and words == list(args):
             words.insert(0, f"--model_dir={self._stand_in_for(None)}")
-        first_batch.REPORT_DIR = self._stand_in_for(None)
+        PROCESS.report_dir = self._stand_in_for(None)
         patches.ESTIMATOR_INIT.add(self._init_estimator)
         self._guard()
         return words

@@ -6,14 +6,20 @@ from mtflms.config import SwapConfig
 from mtflms.devices.cards import Card
 from mtflms.errors import DoesNotFitError
 from mtflms.findings import gin_flag
-from mtflms.frontends.model_facts import ModelFacts
 from mtflms.graph.ibm_options import Limits
+from mtflms.pipeline.model_facts import ModelFacts
 from mtflms.planner.planner import NoRoomError
 from mtflms.units import format_size, size_to_paste
 
 
 def refusal(
-    error: NoRoomError, card: Card, budget_bytes: int, swap: SwapConfig, model: ModelFacts, limits: Limits | None = None
+    error: NoRoomError,
+    card: Card,
+    budget_bytes: int,
+    swap: SwapConfig,
+    model: ModelFacts,
+    limits: Limits,
+    variables_exist: bool,
 ) -> DoesNotFitError:
     by_state = error.resident_bytes > error.op_bytes
     state, op = format_size(error.resident_bytes), f"{error.op} needs {format_size(error.op_bytes)} at once"
@@ -21,10 +27,10 @@ def refusal(
     smallest = gin_flag("SwapConfig.budget", size_to_paste(error.needed_bytes))
     if error.needed_bytes > card.limit_bytes:
         smallest += f" (on a larger card: TensorFlow can use {format_size(card.limit_bytes)} of this one)"
-    way = _way_to_need_less(by_state, swap, model)
-    if limits and limits.restricting_arguments:
+    way = _way_to_need_less(by_state, swap, model, variables_exist)
+    if limits.restricting_arguments:
         way = f"let everything move: take {' and '.join(limits.restricting_arguments)} out of the script."
-    if limits and limits.most_bytes(card.limit_bytes) < min(error.needed_bytes, card.limit_bytes):
+    if limits.most_bytes(card.limit_bytes) < min(error.needed_bytes, card.limit_bytes):
         smallest += " (and raise autotune_gpu_mem or TF_LMS_SIMULATOR_MEM_RATIO, which hold the budget down)"
     return DoesNotFitError(
         f"The step cannot fit in {format_size(budget_bytes)} on {card.label}. {cause}.",
@@ -32,10 +38,10 @@ def refusal(
     )
 
 
-def _way_to_need_less(by_state: bool, swap: SwapConfig, model: ModelFacts) -> str:
+def _way_to_need_less(by_state: bool, swap: SwapConfig, model: ModelFacts, variables_exist: bool) -> str:
     if swap.exclude:
         return "let everything move: " + gin_flag("SwapConfig.exclude", [])
-    if by_state and model.variables_exist:
+    if by_state and variables_exist:
         return "use an optimizer with less state. Variables can wait on the host only under an Estimator or `rewrite`."
     if by_state and not swap.offload_state:
         return "let variables wait on the host: " + gin_flag("SwapConfig.offload_state", True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import tensorflow.compat.v1 as tf
 
@@ -12,8 +12,11 @@ from mtflms.devices.tasks import task_of
 from mtflms.findings import Finding
 from mtflms.graph.placer import card_named
 
+if TYPE_CHECKING:
+    from mesh_tensorflow import Lowering
 
-def slice_findings(lowering: Any, cards: Sequence[Card]) -> list[Finding]:
+
+def slice_findings(lowering: Lowering | None, cards: Sequence[Card]) -> list[Finding]:
     names = tuple(card.name for card in cards)
     for impl in lowering.mesh_to_impl.values() if lowering else ():
         devices = [str(device) for device in getattr(impl, "_devices", ())]

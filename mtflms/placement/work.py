@@ -6,18 +6,19 @@ import dataclasses
 import re
 import sysconfig
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
+
+import tensorflow.compat.v1 as tf
 
 from mtflms.devices.cards import Card
 from mtflms.findings import Finding
-from mtflms.graph import walk
+from mtflms.graph import op_types
 from mtflms.graph.kernels import gpu_kernel, has_any_gpu_kernel
-from mtflms.graph.op_facts import VARIABLES
-from mtflms.graph.placer import Placer
-from mtflms.graph.reader import Reading
-from mtflms.planner.program import HOST, RECEIVE, Op
+from mtflms.graph.op_types import VARIABLES
+from mtflms.graph.step import Step
+from mtflms.planner.program import HOST, RECEIVE, Op, Program
 from mtflms.report.model import Placement, Work
 from mtflms.report.scopes import layer_of
 from mtflms.units import format_size
@@ -28,7 +29,6 @@ _LIBRARY = re.compile(r"-packages/((tensorflow|tensorflow_estimator|keras|tf_ker
 
 class _Item(NamedTuple):
     op: Op
-    tf_op: Any
     card: int
     flops: float
     bytes: int
@@ -36,26 +36,21 @@ class _Item(NamedTuple):
 
 
 def weigh(
-    reading: Reading,
-    placer: Placer,
-    cards: list[Card],
-    basis: Literal["graph", "step"],
-    ran_on: Callable[[str], int | None] = lambda name: None,
-    planned_on_host: frozenset[str] = frozenset(),
+    step: Step, program: Program, cards: Sequence[Card], ran_on: Mapping[str, int | None] | None = None
 ) -> tuple[Placement, list[Finding]]:
-    """`ran_on` gives an op's real card, if known. `planned_on_host` names variables that a plan put there."""
-    items = list(_items(reading, 1, ran_on, planned_on_host))
+    """`program` is as it was read from `step`, before any plan. `ran_on` has the ops' real cards, once known."""
+    items = list(_items(program, 1, ran_on or {}))
     total = sum(item.flops for item in items)
     on_host = [item for item in items if item.card == HOST]
     share = 1 - sum(item.flops for item in on_host) / total if total else float(bool(cards))
     findings = []
     updated = sum(item.updated_bytes for item in items)
     if cards and 1 - share > _TOLERATED_SHARE:
-        lead = f"{1 - share:.0%} of the step's FLOPs {'ran' if basis == 'step' else 'would run'} on the CPU"
-        findings.append(_blame(lead, max(on_host, key=lambda item: item.flops), placer))
+        lead = f"{1 - share:.0%} of the step's FLOPs {'would run' if ran_on is None else 'ran'} on the CPU"
+        findings.append(_blame(lead, max(on_host, key=lambda item: item.flops), step))
     elif cards and (stray := sum(item.updated_bytes for item in on_host)) > max(_TOLERATED_SHARE * updated, 1024):
         lead = f"{format_size(stray)} of variables are kept and updated on the CPU, and cross the link in every step"
-        findings.append(_blame(lead, max(on_host, key=lambda item: item.updated_bytes), placer))
+        findings.append(_blame(lead, max(on_host, key=lambda item: item.updated_bytes), step))
 
     groups: dict[tuple[int, str], list[_Item]] = defaultdict(list)
     for item in items:
@@ -70,49 +65,42 @@ def weigh(
         )
         for (card, scope), own in groups.items()
     )
-    placement = Placement("fallback" if findings else "ok", share, basis, work)
+    placement = Placement("fallback" if findings else "ok", share, "graph" if ran_on is None else "step", work)
     return placement if cards else dataclasses.replace(placement, verdict="no_gpu"), findings
 
 
-def _items(
-    reading: Reading, trips: int, ran_on: Callable[[str], int | None], planned: frozenset[str], prefix: str = ""
-) -> Iterator[_Item]:
-    program = reading.program
+def _items(program: Program, trips: int, ran_on: Mapping[str, int | None]) -> Iterator[_Item]:
     is_input: list[bool] = []  # What an input pipeline does to a batch on the host is no part of the model.
-    for op, site, before in zip(program.ops, reading.sites, program.predecessors, strict=True):
+    for op, before in zip(program.ops, program.predecessors, strict=True):
         data = [other for other in before if program.ops[other].type != "Const"]
         prepares = op.card == HOST and not op.work.is_heavy and all(is_input[other] for other in data)
-        is_input.append(op.type.startswith((*walk.BATCH_SOURCES, "Placeholder")) or (prepares and bool(data)))
-        if site.body and op.type != "Call":
-            inside = trips * (op.loop.trips if op.loop else 1)
-            yield from _items(site.body, inside, ran_on, planned, prefix + site.body_prefix)
+        is_input.append(op_types.is_input(op.type) or (prepares and bool(data)))
+        if op.loop:
+            yield from _items(op.loop.body, trips * op.loop.trips, ran_on)
         elif op.type != RECEIVE and op.work.kind != "free":
-            card = ran_on(prefix + op.name)
-            variables = [program.tensors[variable] for variable in op.writes]
-            updated = sum(variable.bytes for variable in variables if variable.name not in planned)
-            is_copy = is_input[-1] or (variables and not updated)
-            flops = 0.0 if is_copy else trips * op.work.amount
-            yield _Item(op, site.op, op.card if card is None else card, flops, trips * op.work.touched_bytes, updated)
+            card = ran_on.get(op.name)
+            updated = sum(program.tensors[variable].bytes for variable in op.writes)
+            flops = 0.0 if is_input[-1] else trips * op.work.amount
+            yield _Item(op, op.card if card is None else card, flops, trips * op.work.touched_bytes, updated)
 
 
-def _blame(lead: str, item: _Item, placer: Placer) -> Finding:
-    op = placer.culprit.get(item.tf_op, item.tf_op)
-    if op is None:
-        return Finding("op_on_cpu", "cause", f"{lead}, most of it in {item.op.name}.", "Put that loop on a card.")
-    dragged = "" if op is item.tf_op else f"{item.op.name} must share its device with "
-    subject = f"{dragged}{op.name} ({op.type}, in scope {layer_of(op.name)!r}{_made_at(op)})"
-    if gpu_kernel(placer.nodes[op]) is None:
-        types = sorted({tensor.dtype.base_dtype.name for tensor in (*op.inputs, *op.outputs)})
-        if has_any_gpu_kernel(op.type):
+def _blame(lead: str, item: _Item, step: Step) -> Finding:
+    node = step.nodes[item.op.name]
+    op = step.culprits.get(node.name, node)
+    dragged = "" if op.name == node.name else f"{node.name} must share its device with "
+    subject = f"{dragged}{op.name} ({op.op}, in scope {layer_of(op.name)!r}{_made_at(step.source_op(op.name))})"
+    if gpu_kernel(op) is None:
+        types = sorted({op.dtype(name).name for name, value in op.attrs.items() if value.type})
+        if has_any_gpu_kernel(op.op):
             why, fix = f"has no GPU kernel for {', '.join(types)}", f"Cast the inputs of {op.name} to float32."
         else:
-            why, fix = "has no GPU kernel", f"Replace {op.type} with ops that have GPU kernels."
-    elif op not in placer.culprit:
+            why, fix = "has no GPU kernel", f"Replace {op.op} with ops that have GPU kernels."
+    elif "CPU" not in node.device or not op.device:
         why, fix = (
             "was put there by TensorFlow",
             "Put it under tf.device('/gpu:0'), and see what the placer objects to.",
         )
-    elif op.type in VARIABLES:
+    elif op.op in VARIABLES:
         why = f"asks for {op.device}"
         fix = (
             "Make the variable under tf.device('/gpu:0'). In Mesh TF, name the card, "
@@ -125,10 +113,10 @@ def _blame(lead: str, item: _Item, placer: Placer) -> Finding:
     return Finding("op_on_cpu", "cause", f"{lead}: {subject} {why}.", f"{fix}\n{anyway.strip()}")
 
 
-def _made_at(op: Any) -> str:
+def _made_at(op: tf.Operation | None) -> str:
     """The innermost line outside the libraries that made the op, or else the innermost outside TensorFlow."""
     own_package = str(Path(__file__).parent.parent)
-    frames = [f for f in op.traceback or () if not f.filename.startswith((own_package, "<frozen"))]
+    frames = [f for f in (op and op.traceback) or () if not f.filename.startswith((own_package, "<frozen"))]
     frames = [frame for frame in frames if not _LIBRARY.search(frame.filename)]
     installed = tuple(sysconfig.get_path(name) for name in ("purelib", "stdlib", "scripts"))
     frames = [frame for frame in frames if not frame.filename.startswith(installed)] or frames

@@ -13,7 +13,6 @@ several are under way at once, and the library can fuse them. They hold their in
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
 
 from mtflms.planner.program import NONE, Program
 
@@ -73,8 +72,8 @@ def haste(program: Program) -> dict[int, int]:
 class UnderWay:
     """The collectives that have started, oldest first, and whose readers are still put off."""
 
-    def __init__(self, program: Program, phase: Sequence[int], most_bytes: int) -> None:
-        self._program, self._phase, self._spare_bytes = program, phase, most_bytes
+    def __init__(self, program: Program, most_bytes: int) -> None:
+        self._program, self._spare_bytes = program, most_bytes
         self._started: deque[int] = deque()
 
     def __bool__(self) -> bool:
@@ -84,12 +83,9 @@ class UnderWay:
         self._started.append(op)
         self._spare_bytes -= self._bytes(op)
 
-    def take_due(self, next_phase: int | None) -> int | None:
-        """The oldest, if it must be waited for before an op of `next_phase`. None as the phase: no op is ready."""
-        if not self._started:
-            return None
-        # Phases never fall along the sequence, so the oldest has the earliest. See Note [Other fetches].
-        if self._spare_bytes >= 0 and next_phase is not None and next_phase <= self._phase[self._started[0]]:
+    def take_due(self, is_idle: bool) -> int | None:
+        """The oldest, if it must be waited for now: because too many bytes are under way, or no other op is ready."""
+        if not self._started or (self._spare_bytes >= 0 and not is_idle):
             return None
         self._spare_bytes += self._bytes(self._started[0])
         return self._started.popleft()

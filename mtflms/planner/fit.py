@@ -1,22 +1,20 @@
-"""Fits a Program into budgets: keeps a margin, decides what state lives on the host, plans, and checks."""
+"""Fits a Program into budgets: keeps a margin, decides what state lives on the host, and plans."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from mtflms.planner.check import check
-from mtflms.planner.edits import Edits
 from mtflms.planner.estimates import worst_order_bytes
 from mtflms.planner.planner import NoRoomError, Plan, Planner
 from mtflms.planner.program import NONE, Program
 from mtflms.planner.search import Room
 from mtflms.planner.state import Piece, Streamed, movable_state, stream
 
-# For what no Program shows: constants that Grappler folds, summaries, and the scratch space of a card's libraries.
+# For what no Program shows: small summaries, and the scratch space of a card's libraries.
 MARGIN_SHARE = 0.03
 _UNORDERED_SHARE = 0.07  # A step that is left alone gets no replay of the allocator, so it gets more to spare.
 _STATE_SHARES = (0.8, 0.6, 0.4, 0.2, 0.0)  # How much of a card its state may keep, in the plans that are compared.
@@ -30,7 +28,6 @@ class Fit:
     """With state on the host, the Plan is one of `streamed.program`."""
 
     plan: Plan
-    edits: Edits
     on_host: Sequence[Piece] = ()
     streamed: Streamed | None = None
 
@@ -41,12 +38,19 @@ def fits_in_any_order(program: Program, budgets: Mapping[int, int], margin_share
 
 
 def fit(
-    program: Program, budgets: Mapping[int, Room], margin_share: float = MARGIN_SHARE, offload_state: bool = False
+    program: Program,
+    budgets: Mapping[int, Room],
+    margin_share: float = MARGIN_SHARE,
+    offload_state: bool = False,
+    on_host: Collection[str] | None = None,
 ) -> Fit:
-    """Raises NoRoomError, whose `needed_bytes` is the smallest budget that fits."""
+    """Raises NoRoomError, whose `needed_bytes` is the smallest budget that fits.
+
+    Once the variables exist they stay where they are. `on_host` then names the tensors of those that live on the host.
+    """
     rooms = _within(budgets, margin_share)
-    state = movable_state(program) if offload_state else []
-    choices = [_Choice(program, pieces, rooms) for pieces in _choices(program, state, rooms)]
+    settled, state = _state(program, offload_state, on_host)
+    choices = [_Choice(program, settled + pieces, rooms) for pieces in _choices(program, settled, state, rooms)]
     best: _Choice | None = None
     cramped = []
     for choice in choices:
@@ -68,14 +72,21 @@ def fit(
     if best is None or best.plan is None:
         assert choices[-1].refusal
         raise _smallest_budget(choices[-1].planner.program, budgets, margin_share, choices[-1].refusal) from None
-    edits = best.plan.edits()
-    check(best.plan.program, edits, {card: room.card_bytes for card, room in rooms.items()})
-    return Fit(best.plan, edits, best.pieces, best.streamed)
+    return Fit(best.plan, best.pieces, best.streamed)
 
 
-def smallest_budget(program: Program, budgets: Mapping[int, Room], offload_state: bool) -> int:
+def _state(program: Program, offload_state: bool, on_host: Collection[str] | None) -> tuple[list[Piece], list[Piece]]:
+    """What is on the host already, and what may go there."""
+    pieces = movable_state(program) if offload_state or on_host else []
+    settled = [piece for piece in pieces if piece.loop == NONE and program.tensors[piece.key].name in (on_host or ())]
+    return settled, [piece for piece in pieces if offload_state and (on_host is None or piece.loop != NONE)]
+
+
+def smallest_budget(
+    program: Program, budgets: Mapping[int, Room], offload_state: bool, on_host: Collection[str] | None = None
+) -> int:
     """The budget that `fit` names when it refuses. The sizes in `budgets` are only where the search starts."""
-    state = movable_state(program) if offload_state else []
+    state = [piece for pieces in _state(program, offload_state, on_host) for piece in pieces]
     leanest = stream(program, state).program if state else program
     start = NoRoomError(NONE, min(room.card_bytes for room in budgets.values()), "", 0, 0)
     return _smallest_budget(leanest, budgets, MARGIN_SHARE, start).needed_bytes
@@ -142,10 +153,12 @@ def _keeps_link_busy(plan: Plan) -> bool:
     )
 
 
-def _choices(program: Program, state: Sequence[Piece], rooms: Mapping[int, Room]) -> Iterator[list[Piece]]:
+def _choices(
+    program: Program, settled: Sequence[Piece], state: Sequence[Piece], rooms: Mapping[int, Room]
+) -> Iterator[list[Piece]]:
     """Ever more of the state, in its order. The last choice is all of it."""
     sums = [piece for piece in state if piece.loop != NONE]
-    held = {card: program.resident_bytes(card) + bytes_of(sums, card) for card in rooms}
+    held = {card: program.resident_bytes(card) + bytes_of(sums, card) - bytes_of(settled, card) for card in rooms}
     last = None
     for share in (1.0, *_STATE_SHARES):
         excess = {card: held[card] - share * room.card_bytes for card, room in rooms.items()}

@@ -6,9 +6,6 @@ and each weight update runs as soon as its gradient exists.
 Note [Updates in place]: a ref variable is overwritten where it lies, and a resource variable is copied if a read of it
 is still held. Stock relies on its readers winning a race, which a delayed or recomputed reader would lose, as would
 the readers of Mesh TF's global step. So a reader that the graph does not put after a writer is put before it.
-
-Note [Other fetches]: an edge must not make a fetch of the loss or of a summary run an update, or pull a batch, that it
-did not run before. So what such a fetch needs comes first, those with the fewest effects before the others.
 """
 
 from __future__ import annotations
@@ -38,8 +35,7 @@ class Order(NamedTuple):
 
 def choose_order(program: Program, window_bytes: int = 0) -> Order:
     """Collectives with `window_bytes` of inputs may be under way while other ops run. See Note [Collectives]."""
-    phase = _phases(program)
-    guards = _guards(program, phase)
+    guards = _guards(program)
     turns = list(itertools.pairwise(collectives.sequence(program)))
     predecessors = _with_guards(program, guards + turns)
     if cycle := _cycle_of(predecessors):
@@ -48,31 +44,11 @@ def choose_order(program: Program, window_bytes: int = 0) -> Order:
         if turns and (cycle := _cycle_of(_with_guards(program, guards + turns))):
             guards = [(reader, writer) for reader, writer in guards if cycle[reader] != cycle[writer]]
         predecessors = _with_guards(program, guards + turns)
-    hurried = [then for first, then in guards + turns if phase[first] > phase[then]]
-    while hurried:  # A fetch that runs an update now runs its readers too.
-        op = hurried.pop()
-        for before in predecessors[op]:
-            if phase[before] > phase[op]:
-                phase[before] = phase[op]
-                hurried.append(before)
-    under_way = collectives.UnderWay(program, phase, window_bytes)
-    return Order(_schedule(program, predecessors, phase, dict(turns), under_way), guards)
+    under_way = collectives.UnderWay(program, window_bytes)
+    return Order(_schedule(program, predecessors, dict(turns), under_way), guards)
 
 
-def _phases(program: Program) -> list[int]:
-    """For each op, the fewest effects of any fetch that needs it. See Note [Other fetches]."""
-    last = len(program.ops) + 1
-    phase = [last] * len(program.ops)
-    for op in program.watched:
-        phase[op] = program.effects_behind[op].bit_count()
-    for op in reversed(range(len(phase))):
-        if phase[op] < last:
-            for before in program.predecessors[op]:
-                phase[before] = min(phase[before], phase[op])
-    return phase
-
-
-def _guards(program: Program, phase: list[int]) -> list[tuple[int, int]]:
+def _guards(program: Program) -> list[tuple[int, int]]:
     writers = defaultdict(list)
     for index, op in enumerate(program.ops):
         for variable in op.writes:
@@ -100,7 +76,6 @@ def _guards(program: Program, phase: list[int]) -> list[tuple[int, int]]:
             for variable in sorted(read.difference(op.writes))
             for writer in writers[variable]
             if behind[writer] & ~behind[index]
-            if phase[index] <= phase[writer] or not behind[index] & ~behind[writer]
         ]
     return list(dict.fromkeys(guards))
 
@@ -177,7 +152,6 @@ def _reductions(program: Program) -> list[bool]:
 def _schedule(
     program: Program,
     predecessors: list[list[int]],
-    phase: list[int],
     next_collective: dict[int, int],
     under_way: collectives.UnderWay,
 ) -> list[int]:
@@ -187,15 +161,15 @@ def _schedule(
     done = [False] * len(predecessors)
     order: list[int] = []
 
-    def urgency(op: int) -> tuple[int, int, int]:
+    def urgency(op: int) -> tuple[int, int]:
         if op in haste:
-            return phase[op], haste[op], op
+            return haste[op], op
         if next_collective and program.ops[op].work.is_heavy:  # A gradient that is out of turn would only wait.
-            return phase[op], _TAIL_ENDS + 1, op
+            return _TAIL_ENDS + 1, op
         if reduces[op] or program.is_view[op]:
-            return phase[op], 0, op
+            return 0, op
         in_tail = ends[op] and any(ends[before] and not lazy[before] for before in program.predecessors[op])
-        return phase[op], ends[op] if in_tail else _TAIL_ENDS + 1, op
+        return ends[op] if in_tail else _TAIL_ENDS + 1, op
 
     def release(op: int) -> None:
         waiting[op] -= 1
@@ -203,19 +177,19 @@ def _schedule(
             heapq.heappush(ready, urgency(op))
 
     # A lazy op is asked for here only if it is fetched, or if nothing else would ask for it.
-    asked = {*program.watched, *program.targets}
+    asked = {*program.targets, *(program.tensors[result].op for result in program.results)}
     ready = [
-        (phase[op], haste[op] if program.ops[op].is_collective else _TAIL_ENDS + 1, op)
+        (haste[op] if program.ops[op].is_collective else _TAIL_ENDS + 1, op)
         for op, count in enumerate(waiting)
         if not count and (not lazy[op] or op in asked or not successors[op])
     ]
     heapq.heapify(ready)
     while ready or under_way:
-        if (awaited := under_way.take_due(ready[0][0] if ready else None)) is not None:
+        if (awaited := under_way.take_due(is_idle=not ready)) is not None:
             for successor in successors[awaited]:
                 release(successor)
             continue
-        stack = [heapq.heappop(ready)[2]]
+        stack = [heapq.heappop(ready)[1]]
         while stack:
             op = stack[-1]
             if missing := [before for before in predecessors[op] if not done[before]]:

@@ -87,7 +87,6 @@ class Program:
     Attributes:
         targets: The ops that the step runs.
         results: The tensors that must still exist when it ends.
-        watched: Ops that may also be run without the rest of the step, like the loss and what summaries read.
     """
 
     cards: tuple[str, ...]
@@ -95,7 +94,6 @@ class Program:
     tensors: tuple[Tensor, ...]
     targets: tuple[int, ...]
     results: tuple[int, ...] = ()
-    watched: tuple[int, ...] = ()
 
     @cached_property
     def buffer_of(self) -> list[int]:

@@ -79,10 +79,12 @@ def _is_understood(program: Program, users: Mapping[int, list[int]], variable: i
             if op.writes or not all(_is_understood(body, _users(body), own, may_write=False) for own in inside):
                 return False
         elif index in writers:
-            if not op.orderable or op.type == "Call" or index in program.targets or any(t in users for t in op.outputs):
+            if not op.orderable or index in program.targets or any(t in users for t in op.outputs):
                 return False
-        elif program.tensors[variable].dtype == "resource" and not (op.type in _READS[:2] and op.orderable):
-            return False
+        elif program.tensors[variable].dtype == "resource" and op.type != "ReadVariableOp":
+            passes_on = op.type in _READS and program.is_view[index]
+            if not (passes_on and all(_is_understood(program, users, own, may_write=False) for own in op.outputs)):
+                return False
     return True
 
 
@@ -127,11 +129,11 @@ class Origin(NamedTuple):
     """What an op of the new Program is, in terms of the old Program's op `of`.
 
     It is the `same` op, the same op `moved` to the host, a `receive`, or a host op that `holds` the old op's input
-    at `position`, or that `returns` the body's result there. A writer in place becomes a `read` and an `assign` on the
+    at `position`. A writer in place becomes a `read` and an `assign` on the
     host for each such position, around an `update` of copies on the card.
     """
 
-    kind: Literal["same", "moved", "receive", "holds", "returns", "read", "update", "assign"]
+    kind: Literal["same", "moved", "receive", "holds", "read", "update", "assign"]
     of: int
     position: int = NONE
 
@@ -175,7 +177,7 @@ class _Mover:
             shows_moved = 0 in moved and old.is_view[index] and op.type in _READS
             if op.loop:
                 self._loop(index, op, moved)
-            elif index in self.result_ops and old.is_view[index]:
+            elif index in self.result_ops:
                 self._copy(index, op, [self._hold(index, 0)], HOST)
             elif self.on_host.intersection(op.outputs) or shows_moved or (0 in moved and op.type in _OVERWRITES):
                 self._copy(index, op, [self.new_tensor[tensor] for tensor in op.inputs], HOST)
@@ -183,17 +185,12 @@ class _Mover:
                 self._update(index, op, [at for at in moved if op.inputs[at] in op.writes])
             else:
                 self._copy(index, op, [self._seen_by(op, tensor) for tensor in op.inputs], op.card)
-        results = [self.new_tensor[result] for result in old.results]
-        for at, result in enumerate(old.results):
-            if (index := old.tensors[result].op) in self.result_ops and not old.is_view[index]:
-                results[at] = self._on_host(results[at], Origin("returns", index, at))
         program = Program(
             old.cards,
             tuple(self.ops),
             tuple(self.tensors),
             tuple(new for target in old.targets for new in self.new_ops[target]),
-            tuple(results),
-            tuple(new for watched in old.watched for new in self.new_ops[watched]),
+            tuple(self.new_tensor[result] for result in old.results),
         )
         return Streamed(program, self.origins, self.old_tensor, self.bodies)
 

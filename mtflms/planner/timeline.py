@@ -2,7 +2,7 @@
 
 Note [The chain]: TensorFlow runs any op that is ready, so an order that is only assumed bounds nothing. The ops that
 touch a buffer of any size that matters are chained by control edges. The remaining buffers are so small that all of
-them are counted all of the time. An op that cannot be chained, like a receive or the inside of a `tf.cond`, is counted
+them are counted all of the time. An op that cannot be chained, like a receive or an allreduce, is counted
 from the last link of the chain that it waits for to the first link that waits for it.
 """
 
@@ -99,7 +99,7 @@ class _Card:
             if program.is_view[index]:
                 # A view runs when its reader needs it, and is made again on a copy. Only an edge from it holds it.
                 if matters and index in awaited:
-                    self.unchained.append(index)
+                    (self.chain if here and op.orderable else self.unchained).append(index)
             elif here and op.orderable and (matters or op.writes or op.loop):
                 self.chain.append(index)
             elif matters:

@@ -6,22 +6,27 @@ MonitoredSession runs no `end` hook after an error, so the half-updated step is 
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow.compat.v1 as tf
 from tensorflow_estimator.python.estimator import estimator as estimator_lib
 
+from mtflms import patches
 from mtflms.errors import DoesNotFitError
 from mtflms.files import write_atomically
 from mtflms.findings import Finding, gin_flag
 from mtflms.planner.fit import MARGIN_SHARE
 from mtflms.report.model import Report
 from mtflms.runtime import failures, journal
+from mtflms.runtime.job import Job
 from mtflms.units import size_to_paste
+
+if TYPE_CHECKING:
+    from mtflms.runtime.plan import Plan
 
 _WIDER_MARGINS = (0.18, 0.33, 0.5)
 _CARD_FULL = re.compile(r"by allocator GPU_\d|by allocator gpu_async|failed to allocate memory")
@@ -63,26 +68,38 @@ def is_card_full(error: Exception) -> bool:
     return isinstance(error, tf.errors.InternalError) and "Dst tensor is not initialized" in text
 
 
-@functools.cache
+def advise(error: tf.errors.OpError, job: Job, plan: Plan) -> None:
+    """If a card is full, the error gains the budget to try. It keeps its type, for programs that catch it."""
+    report = plan.report
+    if not (plan.swap and plan.swap.enabled and plan.hardware.cards and is_card_full(error)):
+        return
+    fix, message = budget_to_try(report.value), "The card had less room than the plan's budget."
+    finding = Finding("device_oom", "fatal", message, fix)
+    report.set(findings=(finding, *report.value.findings))
+    report.publish()
+    error._message += f"\nmtflms: {message} Try {fix}"
+    if job.is_wrapped and job.model.mode == "train":
+        error.mtflms_failure = (job.report_dir, finding, job.steps_run)
+
+
 def install() -> None:
-    """Only an error that a wrapper's Job has marked is caught, so other Estimators train as before."""
-    stock = estimator_lib.Estimator._train_model
+    patches.ESTIMATOR_TRAIN_MODEL.add(_train_until_it_fits)
 
-    @functools.wraps(stock)
-    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
-        while True:
-            first_step = estimator_lib._load_global_step_from_checkpoint_dir(self.model_dir)
-            try:
-                return stock(self, *args, **kwargs)
-            except tf.errors.OpError as error:
-                job = getattr(error, "mtflms_job", None)
-                if job is None or not job.is_wrapped or job.model.mode != "train":
-                    raise
-                report_dir, finding, reached = job.report_dir, job.report.findings[0], first_step + job.steps_run
-                del job, error  # Nothing may keep the failed session's memory.
-            _widen(report_dir, finding, reached, estimator_lib._load_global_step_from_checkpoint_dir(self.model_dir))
 
-    estimator_lib.Estimator._train_model = train
+def _train_until_it_fits(
+    stock: Callable[..., object], estimator: tf.estimator.Estimator, *args: Any, **kwargs: Any
+) -> object:
+    """Only an error that `advise` has marked is caught, so other Estimators train as before."""
+    while True:
+        first_step = estimator_lib._load_global_step_from_checkpoint_dir(estimator.model_dir)
+        try:
+            return stock(estimator, *args, **kwargs)
+        except tf.errors.OpError as error:  # Nothing may keep it, and with it the failed session's memory.
+            if not hasattr(error, "mtflms_failure"):
+                raise
+            report_dir, finding, steps_run = error.mtflms_failure
+        saved_step = estimator_lib._load_global_step_from_checkpoint_dir(estimator.model_dir)
+        _widen(report_dir, finding, first_step + steps_run, saved_step)
 
 
 def _widen(report_dir: str, finding: Finding, reached: int, saved: int) -> None:

@@ -5,21 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtflms.config import PlacementConfig, SwapConfig
-from mtflms.devices import calibration, cards, probes
+from mtflms.devices import calibration, cards, options, probes
 from mtflms.devices.cards import Card
 from mtflms.errors import ConfigError, MtflmsError
-from mtflms.frontends.session import rewrite
-from mtflms.graph import session_options
+from mtflms.frontends.rewrite import rewrite
 from mtflms.planner.fit import MARGIN_SHARE
 from mtflms.redaction import redacted
 from mtflms.runtime import journal, recovery
-from mtflms.runtime.no_card import require_a_card
+from mtflms.runtime.card_checks import require_a_card
 from mtflms.selftest import model
 from mtflms.units import format_size, size_to_paste
 
@@ -47,7 +46,7 @@ class _Run:
 
 def run(claimed_bytes: int | None) -> Iterator[Check]:
     """`claimed_bytes` is the memory that the card should have. By default it is what TensorFlow says."""
-    config = session_options.with_exact_chunks(tf.ConfigProto(allow_soft_placement=True))
+    config = options.with_exact_chunks(tf.ConfigProto(allow_soft_placement=True))
     config.gpu_options.visible_device_list = "0" if cards.visible_count() else ""
     config.gpu_options.experimental.disallow_retry_on_allocation_failure = True
     found = cards.open_cards("", config)
@@ -71,7 +70,7 @@ def _timed(card: Card, text: str) -> str:
     return f"{text} (emulated)" if card.is_emulated else text
 
 
-def _room(card: Card, config: Any, room_bytes: int) -> Check:
+def _room(card: Card, config: tf.ConfigProto, room_bytes: int) -> Check:
     wanted_bytes = int(room_bytes * (1 - MARGIN_SHARE))
     held_bytes = probes.measure_room("", config, card.name, wanted_bytes)
     if held_bytes >= wanted_bytes:
@@ -84,7 +83,7 @@ def _room(card: Card, config: Any, room_bytes: int) -> Check:
     )
 
 
-def _link(card: Card, config: Any, room_bytes: int) -> Iterator[Check]:
+def _link(card: Card, config: tf.ConfigProto, room_bytes: int) -> Iterator[Check]:
     link = probes.measure_link("", config, [card.name], room_bytes)
     speeds = link.to_host_bytes_per_second / 1e9, link.to_card_bytes_per_second / 1e9
     yield Check("link", "ok", _timed(card, "{:.1f} GB/s to the host, {:.1f} GB/s to the card".format(*speeds)))
@@ -93,7 +92,7 @@ def _link(card: Card, config: Any, room_bytes: int) -> Iterator[Check]:
     yield Check("overlap", "ok" if share >= _ENOUGH_OVERLAP else "note", text)
 
 
-def _training(card: Card, config: Any, size: model.Size) -> Iterator[Check]:
+def _training(card: Card, config: tf.ConfigProto, size: model.Size) -> Iterator[Check]:
     try:
         stock = _train(card, config, size, None)
         budget_bytes = stock.resident_bytes + (stock.peak_bytes - stock.resident_bytes) // 3
@@ -132,7 +131,7 @@ def _first_words(text: str) -> str:
     return redacted(" ".join(text.split()))[:400]
 
 
-def _train(card: Card, config: Any, size: model.Size, budget_bytes: int | None) -> _Run:
+def _train(card: Card, config: tf.ConfigProto, size: model.Size, budget_bytes: int | None) -> _Run:
     graph, fetches, initializer = model.build(size)
     if budget_bytes:
         rewrite(fetches, SwapConfig(budget=budget_bytes), session_config=config)

@@ -12,80 +12,71 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import tensorflow.compat.v1 as tf
-
 from mtflms.config import SwapConfig
-from mtflms.devices.cards import Card
-from mtflms.devices.host_memory import HostMemory
+from mtflms.devices.host_memory import HostMemory, Hosts
 from mtflms.errors import ConfigError
-from mtflms.graph import gather
+from mtflms.findings import Finding
 from mtflms.graph.kernels import has_any_gpu_kernel
+from mtflms.pipeline.reading import Read
 from mtflms.placement import work
 from mtflms.planner.program import Program
 from mtflms.report.model import Report
 from mtflms.runtime import journal
-from mtflms.runtime.job import Job
+from mtflms.runtime.plan import Question
 from mtflms.tune.command import Facts, Setting
-from mtflms.tune.machine import Machine
 
 Sizes = Mapping[int, int]  # The size that each prime stands for.
 
 
 @dataclass(frozen=True)
 class Capture:
-    """`report` has all that does not depend on a plan. `dimensions` are Mesh TF's, by tensor."""
+    """`report` has all that does not depend on a plan. `on_host` is as for `fit`. `dimensions` are Mesh TF's."""
 
     setting: Setting
     program: Program
     swap: SwapConfig
     host: HostMemory
     report: Report
-    has_pins: bool
+    on_host: frozenset[str] | None
     dimensions: Mapping[str, str]
 
 
 class Built:
-    """A command's graph. Make it while the command's Gin config holds."""
+    """A command's step. Make it while the command's Gin config holds."""
 
-    def __init__(self, job: Job, facts: Facts, machine: Machine) -> None:
+    def __init__(self, question: Question, facts: Facts) -> None:
         if not has_any_gpu_kernel("MatMul"):
             raise ConfigError(
                 "This build of TensorFlow has no GPU kernels, so it cannot tell what would run on a card.",
                 "Use the `tensorflow` package for Linux on x86-64. It needs no GPU.",
             )
-        assert job.find_step is not None
-        self._step = job.find_step()  # For Keras and its like, this also tells the Job of its model and shapes.
-        if job.model.mode != "train":
+        if question.model.mode != "train":
             raise not_training()
-        self.facts, self._model, self._report = facts, job.model, journal.new_report()
-        self._cards = [Card(card_name(number), machine.card_bytes) for number in range(machine.cards)]
-        swap = job.limited(job.swap or SwapConfig(), self._cards)
-        self._swap = dataclasses.replace(swap, offload_state=swap.offload_state and not job.model.variables_exist)
-        self._limits, _ = job.limits.checked_against(self._step.ops, [card.name for card in self._cards])
+        self.facts, self._question, self._report = facts, question, journal.new_report()
+        self._swap = question.job.settings.swap_for(question.preparation.cards) or SwapConfig()
+
+    @functools.cached_property
+    def _read(self) -> tuple[Read, list[Finding]]:
+        return self._question.read(dataclasses.replace(self._swap, enabled=True))
 
     def uses(self, prime: int) -> bool:
         """Whether a dimension of the model's own is a multiple of it, so that it cannot mark a size."""
-        variables = self._step.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
-        return any(size and size % prime == 0 for variable in variables for size in variable.shape.as_list())
+        shapes = (node.attrs["shape"].shape for node in self._question.step.variables.values())
+        return any(dim.size > 0 and dim.size % prime == 0 for shape in shapes for dim in shape.dim)
 
     def read(self, sizes: Sizes | None = None) -> Capture:
         """With `sizes`, only what a plan needs is read. See Note [Marked sizes]."""
-        model, swap, report = self._model, self._swap, self._report
-        resize = functools.cache(lambda shape: tuple(resized(size, sizes) for size in shape)) if sizes else None
-        reading, context = gather.read(self._step, self._cards, swap, model.features, resize, self._limits)
-        host, program = HostMemory.of(self._step.graph, context.placer, swap), reading.program
+        question, swap, report, (read, doubts) = self._question, self._swap, self._report, self._read
+        cards, program = question.preparation.cards, read.reading.program
+        (host,) = Hosts.of(question.step, cards, [0], swap._host_budget_bytes(), None).memory.values()
         if sizes:
-            return Capture(self.facts.setting, _with_trips(program, sizes), swap, host, report, reading.has_pins, {})
-        placement, findings = work.weigh(reading, context.placer, self._cards, "graph")
-        if any(finding.is_root_cause for finding in findings):
-            placement = dataclasses.replace(placement, verdict="fallback")
-        findings += gather.doubts(self._step, context, swap, model.features, is_training=True)
-        report = dataclasses.replace(report, placement=placement, findings=(*report.findings, *findings))
-        return Capture(self.facts.setting, program, swap, host, report, reading.has_pins, model.dimensions())
-
-
-def card_name(number: int) -> str:
-    return f"/job:localhost/replica:0/task:0/device:GPU:{number}"
+            read = read.resized(functools.cache(lambda shape: tuple(resized(size, sizes) for size in shape)))
+            return Capture(
+                self.facts.setting, _with_trips(read.reading.program, sizes), swap, host, report, question.on_host, {}
+            )
+        placement, faults = work.weigh(read.context.step, program, cards)
+        report = dataclasses.replace(report, placement=placement, findings=(*report.findings, *faults, *doubts))
+        return Capture(self.facts.setting, program, swap, host, report, question.on_host, question.model.dimensions())
 
 
 def not_training() -> ConfigError:

@@ -6,16 +6,17 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+from mtflms.devices.cards import Card
 from mtflms.errors import DoesNotFitError
 from mtflms.findings import Finding, gin_flag
+from mtflms.pipeline import planning
+from mtflms.pipeline.planning import Decision, Hardware
 from mtflms.planner import fit
 from mtflms.planner.costs import Costs, Link
 from mtflms.planner.estimates import stock_profile, worst_order_bytes
 from mtflms.planner.planner import NoRoomError
 from mtflms.planner.program import HOST, RECEIVE, Program
-from mtflms.planner.search import Room
-from mtflms.report import describe
-from mtflms.report.model import Device, Report
+from mtflms.report.model import Report
 from mtflms.tune.capture import Capture
 from mtflms.tune.command import Setting
 from mtflms.tune.machine import Machine
@@ -69,13 +70,18 @@ class Forecaster:
     def __init__(self, capture: Capture, machine: Machine) -> None:
         self._capture, self._machine, self._program = capture, machine, capture.program
         swap = capture.swap
-        self._cards = sorted(self._program.used_cards) or [0]
+        self._cards = planning.used_cards(self._program)
         self._budget_bytes = swap._budget_bytes("each card", machine.card_bytes)
         self._costs = _costs(self._program, machine, swap._link_bytes_per_second())
         host_bytes = machine.host_bytes or (capture.host.budget_bytes if machine.is_here else swap._host_budget_bytes())
         self._host = dataclasses.replace(capture.host, budget_bytes=host_bytes or 0)
         self._host_room_bytes = self._host.room_bytes if host_bytes else math.inf
-        self._fitted: fit.Fit | None = None
+        self._hardware = Hardware(
+            {number: Card(f"GPU:{number}", machine.card_bytes) for number in self._cards},
+            lambda: [self._costs] * len(self._cards),
+            lambda number: self._host_room_bytes / len(self._cards),
+        )
+        self._decision: Decision | None = None
         self._smallest_bytes: int | None = None
 
     def stock_bytes(self) -> int:
@@ -96,28 +102,26 @@ class Forecaster:
         return self._together([busy[card] for card in self._cards]) + self._traffic_seconds()
 
     def forecast(self) -> Forecast:
-        setting, swap = self._capture.setting, self._capture.swap
-        if not swap.enabled:
-            return self._as_stock()
+        capture = self._capture
         try:
-            fitted = self._fitted = fit.fit(
-                self._program, self._rooms(self._budget_bytes), offload_state=swap.offload_state
-            )
+            decision = self._decision = planning.decide(self._program, self._hardware, capture.swap, capture.on_host)
         except NoRoomError as error:
             self._smallest_bytes = error.needed_bytes
-            return Forecast(setting, self._card_refusal(error))
+            return Forecast(capture.setting, self._card_refusal(error))
+        if (fitted := decision.fitted) is None:
+            return self._as_stock(decision)
         plans = [fitted.plan.cards[card] for card in self._cards]
-        waiting = sum(fit.bytes_of(fitted.on_host, card) + fitted.plan.host_bytes(card) for card in self._cards)
+        waiting = sum(map(decision.host_bytes, self._cards))
         totals = [fitted.plan.traffic(card) for card in self._cards]
         traffic = self._traffic_seconds()
         seconds = self._together([own.simulation.seconds for own in plans]) + traffic
         unswapped = self._together([own.stock.seconds for own in plans]) + traffic
-        if self._is_left_alone() or not (
-            fitted.on_host or any(own.to_host_bytes or own.recomputed_bytes for own in totals)
-        ):
-            unswapped = seconds  # Its only copies are those of its inputs and results, which stock waits for too.
+        if (
+            decision.action == "ordered"
+        ):  # Its only copies are those of its inputs and results, which stock waits for too.
+            seconds = unswapped = self.least_seconds()
         return Forecast(
-            setting,
+            capture.setting,
             self._host_refusal(waiting),
             seconds,
             unswapped,
@@ -129,32 +133,26 @@ class Forecaster:
         )
 
     def answer(self) -> Answer:
-        forecast, capture = self.forecast(), self._capture
-        devices = tuple(self._device(card) for card in self._cards)
-        findings = (*filter(None, [forecast.refusal]), *capture.report.findings)
+        forecast, capture, machine, decision = self.forecast(), self._capture, self._machine, self._decision
+        found = planning.devices_of(
+            self._program, decision, self._hardware, capture.swap, capture.dimensions, self._costs.roofline
+        )
+        devices = tuple(
+            dataclasses.replace(own, description=machine.title, emulated=machine.is_emulated) for own in found
+        )
         report = dataclasses.replace(
-            capture.report, findings=findings, devices=devices, host_budget_bytes=self._host.budget_bytes or None
+            capture.report,
+            action=decision.action if decision else capture.report.action,
+            findings=(*filter(None, [forecast.refusal]), *capture.report.findings),
+            devices=devices,
+            host_budget_bytes=self._host.budget_bytes or None,
         )
         bound = None
-        if not capture.swap.enabled:
-            report = dataclasses.replace(report, action="disabled")
-        if self._fitted:
-            extra = max(d.timing.lower_bound_seconds - d.timing.unswapped_seconds for d in devices if d.timing)
-            bound = 1 + extra / (forecast.unswapped_seconds or 1)
-            moves = any(d.to_host_bytes or d.recomputed_bytes or d.host_state_bytes for d in devices)
-            report = dataclasses.replace(report, action="rewritten" if moves else "ordered")
-            if self._is_left_alone():
-                report = dataclasses.replace(report, action="left_alone")
+        if decision and decision.action != "disabled":
+            extras = [own.timing.lower_bound_seconds - own.timing.unswapped_seconds for own in devices if own.timing]
+            bound = 1 + max(extras, default=0) / (forecast.unswapped_seconds or 1)
         stock_fits = self.stock_fits(max(device.unswapped_peak_bytes or 0 for device in devices))
-        return Answer(self._machine, forecast, report, stock_fits, self._smallest_card_bytes(), bound)
-
-    def _is_left_alone(self) -> bool:
-        budgets = dict.fromkeys(self._cards, self._budget_bytes)
-        return not self._capture.has_pins and fit.fits_in_any_order(self._program, budgets)
-
-    def _rooms(self, budget_bytes: int) -> dict[int, Room]:
-        room = Room(budget_bytes, self._costs, self._capture.swap.recompute, self._host_room_bytes / len(self._cards))
-        return dict.fromkeys(self._cards, room)
+        return Answer(machine, forecast, report, stock_fits, self._smallest_card_bytes(), bound)
 
     def _together(self, seconds: list[float]) -> float:
         return sum(seconds) if self._machine.is_emulated else max(seconds)
@@ -172,18 +170,12 @@ class Forecaster:
         """The search goes upwards, and no card can be smaller than the largest tensor."""
         if self._smallest_bytes is None:
             tensors = (own.tensors[tensor] for own, op, _ in self._program.all_ops() for tensor in op.outputs)
-            rooms = self._rooms(max([1, *(tensor.bytes for tensor in tensors if tensor.card != HOST)]))
-            self._smallest_bytes = fit.smallest_budget(self._program, rooms, self._capture.swap.offload_state)
-        return min(self._smallest_bytes, self._budget_bytes) if self._fitted else self._smallest_bytes
-
-    def _device(self, card: int) -> Device:
-        device = Device(f"GPU:{card}", self._machine.title, self._machine.is_emulated, self._budget_bytes)
-        device = describe.describe_stock(device, self._program, card, self._costs.roofline, self._capture.dimensions)
-        if self._fitted is None:
-            return device
-        plan = self._fitted.plan
-        device = dataclasses.replace(device, margin_bytes=self._budget_bytes - plan.cards[card].room.card_bytes)
-        return describe.describe_plan(device, plan, card, fit.bytes_of(self._fitted.on_host, card))
+            least_bytes = max([1, *(tensor.bytes for tensor in tensors if tensor.card != HOST)])
+            swap, rooms = self._capture.swap, self._hardware.rooms(self._capture.swap)
+            rooms = {card: dataclasses.replace(room, card_bytes=least_bytes) for card, room in rooms.items()}
+            self._smallest_bytes = fit.smallest_budget(self._program, rooms, swap.offload_state, self._capture.on_host)
+        is_known_to_fit = self._decision and self._decision.action != "disabled"
+        return min(self._smallest_bytes, self._budget_bytes) if is_known_to_fit else self._smallest_bytes
 
     def _card_refusal(self, error: NoRoomError) -> Finding:
         setting = self._capture.setting
@@ -207,15 +199,17 @@ class Forecaster:
             return dataclasses.replace(error.finding, fix=fix) if needed > self._host.budget_bytes else error.finding
         return None
 
-    def _as_stock(self) -> Forecast:
-        """With swapping off, the step runs as it is."""
+    def _as_stock(self, decision: Decision) -> Forecast:
         setting, stock_bytes = self._capture.setting, self.stock_bytes()
-        if self.stock_fits(stock_bytes) is False:
+        if decision.action == "disabled" and self.stock_fits(stock_bytes) is False:
             message = f"Swapping is off, and the step needs {format_size(stock_bytes)} without it."
             fix = f"Switch it on: {gin_flag('SwapConfig.enabled', True)}, or take n_tensors=0 out of IBM's classes."
             return Forecast(setting, DoesNotFitError(message, fix).finding)
         seconds = self.least_seconds()
-        return Forecast(setting, None, seconds, seconds, self._traffic_seconds(), host_bytes=self._host.needed_bytes(0))
+        resident_bytes = max(map(self._program.resident_bytes, self._cards))
+        return Forecast(
+            setting, None, seconds, seconds, self._traffic_seconds(), 0, 0, self._host.needed_bytes(0), resident_bytes
+        )
 
 
 def _costs(program: Program, machine: Machine, link_bytes_per_second: float | None) -> Costs:

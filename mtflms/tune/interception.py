@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import json
 import os
@@ -11,31 +10,30 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn
 
-import tensorflow as tf2
 import tensorflow.compat.v1 as tf
 from absl import flags
-from tensorflow_estimator.python.estimator import estimator as estimator_lib
+from tensorflow_estimator.python.estimator.estimator import Estimator
 
+from mtflms import patches
 from mtflms.compat.imports import when_imported
+from mtflms.devices import cards
 from mtflms.errors import ConfigError, MtflmsError
 from mtflms.files import read_text
-from mtflms.frontends import first_batch
-from mtflms.frontends.estimator import EXTRA_TRAINING_HOOKS
-from mtflms.frontends.mesh import unnamed_devices
-from mtflms.graph import function_twins
 from mtflms.launcher.scratch import Scratch
-from mtflms.runtime import mesh_cards, no_card
-from mtflms.runtime.job import Job
-from mtflms.tune.capture import card_name, not_training
+from mtflms.patches import Stock
+from mtflms.runtime.plan import Question
+from mtflms.runtime.process import PROCESS
+from mtflms.tune.capture import Built, not_training
 from mtflms.tune.command import BATCH_FLAGS, LENGTH_FLAGS, Command, Facts, Knobs, Setting, as_lengths
+from mtflms.tune.machine import Machine
 
 Runner = Callable[[str, list[str]], int]  # Runs `mtflms KIND ARGS` in this process.
 
 _WARM_UP_STEPS = 2
 _TIMED_STEPS = 5
-_Estimator = estimator_lib.Estimator
 
 
 class _Reached(BaseException):
@@ -50,33 +48,23 @@ class Interception:
         self._mesh_facts: Facts | None = None
         self._result: Any = None
 
-    def facts(self, cards: int) -> Facts:
+    def facts(self, machine: Machine) -> Facts:
         """Stops before the model is built."""
-        self._imagine(cards)
-        _Estimator._call_model_fn = lambda *args, **kwargs: self._stop(self._facts())
-        Job.prepare = lambda job, session: self._stop(self._facts())  # type: ignore[method-assign,assignment]
+        _imagine(machine)
+        patches.ESTIMATOR_CALL_MODEL_FN.add(lambda *args, **kwargs: self._stop(self._facts()))
+        PROCESS.before_planning.append(lambda question: self._stop(self._facts()))
         return self._run(steps=1)
 
-    def build(self, cards: int, on_built: Callable[[Job, Facts], Any]) -> Any:
-        """Stops before a session is made, and returns what `on_built` does while the command's Gin config holds."""
-        self._imagine(cards)
+    def build(self, machine: Machine, on_built: Callable[[Question, Facts], Built]) -> Built:
+        """Stops before the step is planned, and returns what `on_built` does while the command's Gin config holds."""
 
-        def built(job: Job) -> NoReturn:
-            self._stop(on_built(job, self._facts()))
-
-        class Hook(tf.train.SessionRunHook):
-            def begin(self) -> None:
-                built(Job.of(tf.get_default_graph()))
-
-        stock = _Estimator._call_model_fn
-
-        def call_model_fn(*args: Any, **kwargs: Any) -> Any:
+        def call_model_fn(stock: Stock, *args: Any, **kwargs: Any) -> object:
             gc.disable()  # A graph is millions of objects that all stay, and each collection would walk them.
             return stock(*args, **kwargs)
 
-        _Estimator._call_model_fn = call_model_fn
-        EXTRA_TRAINING_HOOKS.append(lambda spec, batch_size: Hook())
-        Job.prepare = lambda job, session: built(job)  # type: ignore[method-assign,assignment]
+        _imagine(machine)
+        patches.ESTIMATOR_CALL_MODEL_FN.add(call_model_fn)
+        PROCESS.before_planning.append(lambda question: self._stop(on_built(question, self._facts())))
         return self._run(steps=1)
 
     def step_seconds(self) -> float:
@@ -85,22 +73,23 @@ class Interception:
         stop = self._stop
 
         class Hook(tf.train.SessionRunHook):
-            def before_run(self, run_context: Any) -> None:
+            def before_run(self, run_context: tf.train.SessionRunContext) -> None:
                 self._started = time.perf_counter()
 
-            def after_run(self, run_context: Any, run_values: Any) -> None:
+            def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
                 seconds.append(time.perf_counter() - self._started)
                 if len(seconds) == _WARM_UP_STEPS + _TIMED_STEPS:
                     stop(min(seconds[_WARM_UP_STEPS:]))
 
-        def refuse(*args: Any) -> NoReturn:
-            raise ConfigError("--measure can time only an Estimator's steps.", "Drop --measure.")
+        def require_an_estimator(question: Question) -> None:
+            if question.job.find_step is None:
+                raise ConfigError("--measure can time only an Estimator's steps.", "Drop --measure.")
 
-        first_batch._Plans.run = refuse  # type: ignore[method-assign,assignment]
-        EXTRA_TRAINING_HOOKS.append(lambda spec, batch_size: Hook())
+        PROCESS.before_planning.append(require_an_estimator)
+        PROCESS.training_hooks.append(lambda spec, batch_size: Hook())
         return self._run(steps=_WARM_UP_STEPS + _TIMED_STEPS + 1)
 
-    def _stop(self, result: Any) -> NoReturn:
+    def _stop(self, result: object) -> NoReturn:
         self._result = result
         raise _Reached
 
@@ -118,42 +107,12 @@ class Interception:
             )
         return self._result
 
-    def _imagine(self, cards: int) -> None:
-        """The command is told of so many cards, gets none, and may not train behind mtflms' back."""
-        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-        mesh_cards.count_cards = lambda placement: cards
-        no_card.visible_count = unnamed_devices.visible_count = lambda config=None: cards
-        stock = tf2.GradientTape.gradient
-
-        def gradient(*args: Any, **kwargs: Any) -> Any:
-            if tf.executing_eagerly():
-                raise ConfigError(
-                    "The program would train eagerly, which has no graph to plan.",
-                    "Put @tf.function on the training step. In Keras, compile with run_eagerly=False.",
-                )
-            return stock(*args, **kwargs)
-
-        tf2.GradientTape.gradient = gradient
-        stock_argument = function_twins._argument
-
-        def argument(tensor: Any, value: Any) -> Any:
-            """An eager variable was made on the CPU only because the cards are hidden."""
-            node = stock_argument(tensor, value)
-            if node.op == "VarHandleOp":
-                node.device = card_name(0)
-            return node
-
-        function_twins._argument = argument
-
-    def _watch_mesh_tf(self, utils: Any) -> None:
-        stock = utils.get_estimator
-
-        @functools.wraps(stock)
-        def get_estimator(**arguments: Any) -> Any:
+    def _watch_mesh_tf(self, utils: ModuleType) -> None:
+        def get_estimator(stock: Stock, **arguments: Any) -> Estimator:
             self._mesh_facts = _mesh_facts(utils, arguments)
             return stock(**arguments)
 
-        utils.get_estimator = get_estimator
+        patches.MESH_GET_ESTIMATOR.add(get_estimator)
 
     def _facts(self) -> Facts:
         if self._mesh_facts:
@@ -167,7 +126,7 @@ class Interception:
         return Facts(setting, Knobs(None, batch_flag, length_flag, longest))
 
 
-def _mesh_facts(utils: Any, arguments: dict[str, Any]) -> Facts | None:
+def _mesh_facts(utils: ModuleType, arguments: dict[str, Any]) -> Facts | None:
     from mtflms.frontends.mesh import mesh_model
 
     mtf, lengths, layout = utils.mtf, arguments["sequence_length"], arguments["layout_rules"]
@@ -191,23 +150,40 @@ def _flag_among(names: Sequence[str], args: Sequence[str]) -> tuple[str | None, 
     return next(((name, flags.FLAGS[name].value) for name in defined), (None, None))
 
 
-def _only_train(steps: int) -> None:
-    stock = _Estimator.train
+def _imagine(machine: Machine) -> None:
+    """The command is told of the machine's cards, gets none, and may not train behind mtflms' back."""
 
-    @functools.wraps(stock)
-    def train(estimator: Any, input_fn: Any, hooks: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def gradient(stock: Stock, *args: Any, **kwargs: Any) -> object:
+        if tf.executing_eagerly():
+            raise ConfigError(
+                "The program would train eagerly, which has no graph to plan.",
+                "Put @tf.function on the training step. In Keras, compile with run_eagerly=False.",
+            )
+        return stock(*args, **kwargs)
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    cards.imagine(machine.cards, machine.card_bytes)
+    patches.TAPE_GRADIENT.add(gradient)
+
+
+def _only_train(steps: int) -> None:
+    def train(
+        stock: Stock, estimator: Estimator, input_fn: object, hooks: object = None, *args: Any, **kwargs: Any
+    ) -> Estimator:
         estimator._warm_start_settings = None
         return stock(estimator, input_fn, hooks, steps=steps)
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise not_training()
 
-    _Estimator.train = train
-    _Estimator.evaluate = _Estimator.predict = _Estimator.export_saved_model = refuse
+    patches.ESTIMATOR_TRAIN.add(train)
+    for patch in (patches.ESTIMATOR_EVALUATE, patches.ESTIMATOR_PREDICT, patches.ESTIMATOR_EXPORT):
+        patch.add(refuse)
 
 
 def _skip_checkpoints() -> None:
     """A step's graph is the same whatever its variables start from."""
-    tf.train.init_from_checkpoint = lambda *args, **kwargs: None
-    tf.train.list_variables = tf2.train.list_variables = lambda path: []
-    estimator_lib._load_global_step_from_checkpoint_dir = lambda folder: 0
+    patches.INIT_FROM_CHECKPOINT.add(lambda *args, **kwargs: None)
+    patches.ESTIMATOR_SAVED_STEP.add(lambda stock, folder: 0)
+    for patch in patches.LIST_VARIABLES:
+        patch.add(lambda stock, path: [])

@@ -6,10 +6,8 @@ import re
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.config import SwapConfig
-from mtflms.devices import cards, probes
+from mtflms.devices import cards, probes, ranks
 from mtflms.errors import ConfigError
-from mtflms.graph import gather
 from mtflms.tune.machine import Machine
 
 
@@ -31,7 +29,7 @@ def measure(count: int | None) -> Machine:
         raise ConfigError(f"--cards is {count}, but this machine has {len(found)}.", "Name the card too, with --card.")
     used = found[:count]
     card_bytes = min(card.limit_bytes for card in used)
-    costs = gather.costs_of(used, SwapConfig(), ("", config), card_bytes)
+    costs = ranks.costs_of(used, None, cards.Session("", config), card_bytes)
     peer = costs[0].link.to_card_bytes_per_second
     if len(used) > 1:
         peer = probes.measure_peer_link("", config, used[0].name, used[1].name, card_bytes)

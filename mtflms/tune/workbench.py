@@ -39,7 +39,7 @@ class Workbench:
     def facts(self, setting: Setting) -> Facts:
         """Fills in what the setting leaves to the command, without building the model."""
         if setting not in self._facts:
-            with self._running(setting, lambda run: functools.partial(run.facts, self._machine.cards)) as call:
+            with self._running(setting, lambda run: functools.partial(run.facts, self._machine)) as call:
                 self._facts[setting] = call()
             _require_applied(setting, self._facts[setting].setting)
         return self._facts[setting]
@@ -78,7 +78,7 @@ class Workbench:
 
     def _built(self, setting: Setting) -> contextlib.AbstractContextManager[Callable[..., Any]]:
         def start(run: Interception) -> Callable[..., Any]:
-            built = run.build(self._machine.cards, lambda job, facts: Built(job, facts, self._machine))
+            built = run.build(self._machine, Built)
             return lambda method, *args: getattr(built, method)(*args)
 
         return self._running(setting, start)

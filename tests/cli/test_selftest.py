@@ -30,7 +30,7 @@ def test_a_card_that_is_smaller_than_it_claims_fails():
         import sys
         import tensorflow as tf
         from mtflms.cli.main import main
-        from mtflms.graph.session_options import ask_for_exact_chunks_early
+        from mtflms.devices.options import ask_for_exact_chunks_early
 
         tf.config.list_physical_devices()
         ask_for_exact_chunks_early()

@@ -11,15 +11,14 @@ from tests.cli.test_run_programs import PLAIN
 # The kind of fault that a wrong swap-in would be: one op of the backward pass reads another tensor of the same shape.
 BROKEN = f"""
 import runpy
-from mtflms.pipeline import swapping
+from mtflms.runtime.own_session import OwnSession
 
-def apply_edits(reading, *args, stock=swapping.apply_edits, **kwargs):
-    applied = stock(reading, *args, **kwargs)
-    op = next(op for op in reversed(reading.graph.get_operations()) if op.type == "ReluGrad")
-    op._update_input(1, op.inputs[0])
-    return applied
+def install(self, step, *args, stock=OwnSession.install):
+    for node in [node for node in step.nodes.values() if node.op == "ReluGrad"][-1:]:
+        step = step.with_nodes({{**step.nodes, node.name: node._replace(inputs=node.inputs[:1] * 2)}})
+    return stock(self, step, *args)
 
-swapping.apply_edits = apply_edits
+OwnSession.install = install
 runpy.run_path({str(PLAIN)!r})
 """
 

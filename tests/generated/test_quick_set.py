@@ -29,11 +29,6 @@ def test_nearly_every_run_has_a_plan_and_all_kinds_of_plan_occur(outcomes):
     assert {word for plan in plans for word in plan} >= {"swaps", "recomputes", "state"}
 
 
-@pytest.mark.xfail(strict=True, reason="Grappler rewrites forms like exp(x) - 1 after the plan, which stops training.")
-def test_no_plan_is_altered(outcomes):
-    assert not [run for run, outcome in outcomes.items() if "plan_altered" in outcome.get("findings", ())]
-
-
 def test_the_set_takes_every_way_in():
     assert {way for _, way in RUNS} == set(WAYS) == set(fuzz.WAYS)
 

@@ -10,7 +10,6 @@ import logging
 import math
 import traceback
 
-import gin
 import numpy as np
 
 import mtflms
@@ -63,7 +62,6 @@ def judge(recipe, way, stock, budget):
 def run_all(runs, path):
     """Appends JSON to `path` for each (seed, way): a line as it starts, and one that overrules that as it ends."""
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
-    gin.bind_parameter("PlacementConfig.on_fallback", "warn")  # Values count also where Grappler has altered a plan.
     gc.freeze()
 
     def attempt(seed, way, action):

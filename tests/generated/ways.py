@@ -13,7 +13,7 @@ import tensorflow as tf2
 import tensorflow.compat.v1 as tf
 
 import mtflms
-from mtflms.graph.session_options import with_exact_chunks
+from mtflms.devices.options import with_exact_chunks
 from mtflms.units import MIB
 from tests.generated.model import FEATURES, batch
 from tests.generated.recipes import STEPS

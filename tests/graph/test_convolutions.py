@@ -5,8 +5,9 @@ import pytest
 
 import mtflms
 from mtflms import softgpu
-from mtflms.graph.convolutions import Convolution, temporaries
-from mtflms.graph.op_facts import Operand, work_of
+from mtflms.graph.nodes import Node
+from mtflms.graph.read.convolutions import Convolution, temporaries
+from mtflms.graph.read.op_costs import Operand, work_of
 from mtflms.units import MIB
 from tests.graph import runs
 from tests.graph.child import Child, refusal
@@ -29,8 +30,6 @@ def kernels(name):
     """For the op and its two gradients: the bytes that are reserved, and those that are taken."""
     import tensorflow as tf
 
-    from mtflms.graph.op_facts import Operand, work_of
-
     images, weights, stride = KERNELS[name]
     with tf.Graph().as_default() as graph:
         x, w = tf.zeros(images), tf.zeros(weights)
@@ -40,7 +39,7 @@ def kernels(name):
         inputs, outputs = (
             [Operand(tuple(t.shape), 4 * t.shape.num_elements()) for t in ts] for ts in (op.inputs, op.outputs)
         )
-        reserved = sum(work_of(op, op.node_def, inputs, outputs, "eigen")[1])
+        reserved = sum(work_of(Node.of(op.node_def), inputs, outputs, "eigen")[1])
         values = [tf.constant(op.outputs[0].shape) if t.dtype == tf.int32 else tf.ones(t.shape) for t in op.inputs]
         named = dict(zip((argument.name for argument in op.op_def.input_arg), values, strict=True))
         softgpu.reset()
@@ -131,4 +130,4 @@ def test_cublaslt_gets_room_beside_each_product(monkeypatch, settings, backend, 
         left, right = (tf.compat.v1.placeholder(tf.float32, [size, 1024]) for size in (rows, 1024))
         for op in (tf.matmul(left, right).op, tf.einsum("ab,bc->ac", left, right).op):
             sizes = [Operand(tuple(t.shape), 4 * t.shape.num_elements()) for t in (*op.inputs, *op.outputs)]
-            assert sum(work_of(op, op.node_def, sizes[:2], sizes[2:], backend)[1]) == mib * MIB
+            assert sum(work_of(Node.of(op.node_def), sizes[:2], sizes[2:], backend)[1]) == mib * MIB

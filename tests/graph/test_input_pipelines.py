@@ -7,7 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from mtflms import compat
-from mtflms.graph import shapes
+from mtflms.graph.capture.input_pipelines import largest_batch
 
 compat.install()
 
@@ -34,8 +34,7 @@ def _planned_and_real(make, iterate=tf.data.make_one_shot_iterator):
     with tf.Graph().as_default(), tf.Session() as session:
         iterator = iterate(make())
         outputs = tf.nest.flatten(iterator.get_next())
-        known = shapes.input_shapes([outputs[0].op], {}, {})
-        planned = [shapes.static_shape(tensor) or known.get(tensor.ref()) for tensor in outputs]
+        planned = [tuple(shape) if shape.is_fully_defined() else None for shape in largest_batch(outputs[0].op)]
         if iterate is tf.data.make_initializable_iterator:
             session.run(iterator.initializer)
         seen = []

@@ -13,7 +13,7 @@ from tests.graph.child import Child
 child = Child("256MiB")
 SMALL, LARGE = 16, models.BATCH
 ORDERS = ("snsn", "nsns", "scsc", "cscn")
-ROWS = {"small, then large": (SMALL, SMALL, LARGE, SMALL), "growing": (LARGE - 64, LARGE - 64, LARGE, LARGE)}
+ROWS = {"small, then large": (SMALL, SMALL, LARGE, SMALL), "growing": (LARGE - 512, LARGE - 512, LARGE, LARGE)}
 
 
 def _draws(rows):
@@ -33,6 +33,10 @@ def _draws(rows):
 
 def _shuffled(rows):
     return [tf.random.shuffle(tf.range(50.0), seed=1), tf.random.uniform([50], seed=2)]
+
+
+def _shuffled_in_a_loop(rows):
+    return tf.while_loop(lambda n, _: n < 1, lambda n, _: (n + 1, _shuffled(rows)), (0, [tf.zeros([50])] * 2))[1]
 
 
 def _in_a_session(sizes, draws=_draws):
@@ -83,7 +87,8 @@ def drawn():
         for train in (_in_a_session, _in_a_function)
         for name, sizes in ROWS.items()
     }
-    trials |= {f"shuffled {size}": (_in_a_session, [size] * 4, _shuffled) for size in (SMALL, LARGE)}
+    trials |= {f"shuffled: {name}": (_in_a_session, sizes, _shuffled) for name, sizes in ROWS.items()}
+    trials["shuffled in a loop"] = (_in_a_session, (SMALL, SMALL, LARGE, LARGE), _shuffled_in_a_loop)
     trials |= {order: (_beside_other_fetches, order) for order in ORDERS}
     found = {name: {"stock": train(*args)} for name, (train, *args) in trials.items()}
     mtflms.enable(mtflms.SwapConfig(budget=runs.BUDGET_BYTES, link_bandwidth="4GB/s"))
@@ -105,12 +110,15 @@ def test_other_fetches_share_the_sequences_of_a_step_that_fits(drawn, order):
     assert drawn[order]["ours"] == drawn[order]["stock"]
 
 
-def test_a_step_that_fits_shuffles_as_stock_does(drawn):
-    assert drawn[f"shuffled {SMALL}"]["ours"] == drawn[f"shuffled {SMALL}"]["stock"]
+@pytest.mark.parametrize("rows", ROWS)
+def test_a_session_shuffles_as_stock_does_from_plan_to_plan(drawn, rows):
+    found = drawn[f"shuffled: {rows}"]
+    assert found["ours"] == found["stock"]
+    assert not runs.alarms(found["report"])
 
 
-def test_a_shuffle_in_a_second_plan_repeats_nothing_and_is_reported(drawn):
-    found = drawn[f"shuffled {LARGE}"]
+def test_a_shuffle_in_a_loop_repeats_nothing_in_a_second_plan_and_is_reported(drawn):
+    found = drawn["shuffled in a loop"]
     shuffles, uniforms = zip(*found["ours"], strict=True)
     assert len(set(map(tuple, shuffles))) == 4
     assert list(uniforms) == [own for _, own in found["stock"]]

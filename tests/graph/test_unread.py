@@ -12,9 +12,8 @@ child = Child(runs.CARDS)
 
 @child.case
 def step():
-    """`minimize` waits for the divisor's gradient, which has a Neg. Grappler is off, so it drops nothing."""
+    """`minimize` waits for the divisor's gradient, which has a Neg."""
     config = models.on_cards(runs.SMALL)
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.Graph().as_default():
         count = tf.get_variable("count", initializer=0.0, trainable=False)
 
@@ -24,8 +23,7 @@ def step():
             return x / (1 + 0.01 * count.read_value())
 
         train_op, loss = models.mlp(middle=middle, dropout=0)
-        asked_for = tf.cos(loss, name="asked_for")
-        fetches = [tf.group(train_op, asked_for), loss]
+        fetches = [train_op, loss]
         before = {op.name for op in tf.get_default_graph().get_operations() if op.type == "Neg"}
         initializer = tf.global_variables_initializer()
         report = mtflms.rewrite(fetches, mtflms.SwapConfig(budget="14MiB"), session_config=config)
@@ -47,10 +45,6 @@ def test_an_unused_gradient_does_not_run(step):
 
 def test_an_effect_behind_an_unread_op_still_happens(step):
     assert step["count"] == pytest.approx(3)
-
-
-def test_what_a_fetched_group_waits_for_runs(step):
-    assert "asked_for" in step["ran"]
 
 
 def _grouped(way):

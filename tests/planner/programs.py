@@ -98,14 +98,13 @@ class Builder:
         self.add(op, [{"bytes": body.tensors[t].bytes, "card": body.tensors[t].card} for t in body.results])
         return self.ops[-1].outputs
 
-    def finish(self, results=(), watched=()):
+    def finish(self, results=()):
         """One last op waits for each op that nothing else needs, as a train op does."""
         needed = {self[tensor] for op in self.ops for tensor in op.inputs} | {self[tensor] for tensor in results}
         needed.update(before for op in self.ops for before in op.after)
         loose = tuple(index for index in range(len(self.ops)) if index not in needed)
         ops = (*self.ops, Op("train", "NoOp", HOST, after=loose))
-        seen = tuple(dict.fromkeys(self[tensor] for tensor in (*results, *watched)))
-        return Program(self.cards, ops, tuple(self.tensors), (len(self.ops),), tuple(results), seen)
+        return Program(self.cards, ops, tuple(self.tensors), (len(self.ops),), tuple(results))
 
     def finish_body(self, values):
         results = tuple(self.view(value, orderable=False) for value in values)
@@ -170,8 +169,8 @@ class _Random:
         return made
 
     def passes(self, b, x, weights):
-        """Adds a forward and a backward pass. Returns the loss, each weight's gradient, and what a summary reads."""
-        chance, layers, watched, card = self.chance, [], [], self.card()
+        """Adds a forward and a backward pass. Returns the loss, and each weight's gradient."""
+        chance, layers, card = self.chance, [], self.card()
         for weight in weights:
             card = self.card() if chance.random() < 0.3 else card
             values = [x, self.op(b, x, weight, card=card, flops=self.unit * chance.choice([20, 200, 1000]))]
@@ -181,7 +180,7 @@ class _Random:
                     others.append(b.op(b.op(size=self.size(), card=card, pure=False), size=self.size(), card=card))
                 values += [*(other for other in others if other != weight), self.op(b, values[-1], *others, card=card)]
             if self.has("summary"):
-                watched.append(b.op(chance.choice(values), size=TINY, card=chance.choice([HOST, card])))
+                b.op(chance.choice(values), size=TINY, card=chance.choice([HOST, card]))
             layers.append((weight, card, values))
             x = values[-1]
         loss = b.op(x, size=TINY, card=card)
@@ -194,7 +193,7 @@ class _Random:
             gradients.insert(0, self.op(b, gradient, values[0], card=card, flops=flops, size=size))
             if weight != weights[0]:
                 gradient = self.op(b, gradient, weight, card=card, flops=flops)
-        return loss, gradients, watched
+        return loss, gradients
 
     def microbatches(self, b, x, weights):
         """The same passes in a loop that carries the sums of the loss and of the gradients."""
@@ -203,13 +202,13 @@ class _Random:
         body = Builder(self.cards)
         carried = [body.argument(b, tensor, carried=True) for tensor in sums]
         x, *weights = [body.argument(b, tensor) for tensor in constant]
-        loss, gradients, _ = self.passes(body, x, weights)
+        loss, gradients = self.passes(body, x, weights)
         totals = [
             body.op(own, new, size=body.tensors[own].bytes, card=body.tensors[own].card)
             for own, new in zip(carried, [loss, *gradients], strict=True)
         ]
         loss, *gradients = b.loop(body.finish_body(totals), sums, constant, self.chance.randint(1, 4))
-        return loss, gradients, []
+        return loss, gradients
 
     def training(self, in_loop):
         chance, b = self.chance, Builder(self.cards)
@@ -222,7 +221,7 @@ class _Random:
             b.update(counter)
         weights = [b.read(variable) for variable in variables]
         x = b.batch(self.size())
-        loss, gradients, watched = (self.microbatches if in_loop else self.passes)(b, x, weights)
+        loss, gradients = (self.microbatches if in_loop else self.passes)(b, x, weights)
         rate = self.op(b, b.view(counter), size=TINY, card=0, after=())
         for variable, gradient in zip(variables, gradients, strict=True):
             own = b.tensors[variable]
@@ -231,10 +230,10 @@ class _Random:
                 gradient = b.op(slot, gradient, variable, size=own.bytes, card=own.card)
             updated = b.update(variable, gradient, rate)
             if self.has("summary"):
-                watched.append(b.op(updated, size=TINY, card=own.card))
+                b.op(updated, size=TINY, card=own.card)
         if not early:
             b.update(counter)
-        return b.finish([loss], watched)
+        return b.finish([loss])
 
     def dag(self):
         chance, b = self.chance, Builder(self.cards)

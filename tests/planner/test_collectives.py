@@ -55,12 +55,13 @@ def data_parallel(seed, scale=1, card=0, watches=None, layers=12):
         step = b.op(own, slots[weight], *norm, size=b.tensors[weight].bytes)
         b.update(slots[weight], step)
         b.update(weight, step)
-    return b.finish([allreduce(loss, "loss")], [] if watches is None else [reduced[watches]])
+    summary = [] if watches is None else [b.op(reduced[watches], size=TINY)]
+    return b.finish([allreduce(loss, "loss"), *summary])
 
 
 def waits(fitted):
     """For each collective, by name, those that must have ended before it can start."""
-    program, edits = fitted.plan.program, fitted.edits
+    program, edits = fitted.plan.program, fitted.plan.edits()
     graph = executor.Graph(program, edits)
     names = {index: op.name for index, op in enumerate(program.ops) if op.is_collective}
     return {name: {names[op] for op in graph.needed_by(graph.waits[own]) & names.keys()} for own, name in names.items()}
@@ -126,7 +127,7 @@ def test_the_bound_holds_however_late_the_other_ranks_are(seed):
     with pytest.raises(NoRoomError) as refusal:
         fit.fit(program, programs.rooms(program, MIB))
     budget_bytes = refusal.value.needed_bytes + 2 * MIB
-    edits = fit.fit(program, programs.rooms(program, budget_bytes)).edits
+    edits = fit.fit(program, programs.rooms(program, budget_bytes)).plan.edits()
     for attempt in range(20):
         run = executor.Graph(program, edits).run(random.Random(attempt))
         assert not run.wrong

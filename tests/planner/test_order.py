@@ -44,7 +44,7 @@ def test_an_update_runs_as_soon_as_its_gradient_exists():
 
 
 @pytest.mark.parametrize("home", [0, HOST])
-@pytest.mark.parametrize("orderable", [True, False], ids=["plain", "in a branch"])
+@pytest.mark.parametrize("orderable", [True, False], ids=["plain", "a collective"])
 def test_a_reader_comes_before_an_update_that_the_model_made_first(home, orderable):
     b = Builder()
     counter = b.variable(TINY, home)
@@ -59,26 +59,6 @@ def test_a_reader_that_the_model_puts_after_the_update_stays_there():
     variable = b.variable()
     b.op(variable, after=(b[b.update(variable)],))
     assert not choose_order(b.finish()).guards
-
-
-def test_the_loss_comes_before_any_update():
-    b = Builder()
-    x = b.op(b.batch(), flops=1e9)
-    update = b.update(b.variable(), x)
-    loss = b.op(b.op(x, flops=1e9), size=TINY)
-    at = places(b, b.finish([loss]))
-    assert at[loss] < at[update]
-
-
-def test_a_summary_of_a_new_weight_lets_its_readers_go_first_and_runs_no_other_update():
-    b = Builder()
-    weight, x = b.variable(), b.op(b.batch(), flops=1e9)
-    other = b.update(b.variable(), x)
-    reader = b.op(b.op(x, flops=1e9), weight, flops=1e9)
-    update = b.update(weight, x)
-    summary = b.op(update, size=TINY)
-    at = places(b, b.finish(watched=[summary]))
-    assert at[reader] < at[update] < at[summary] < at[other]
 
 
 def test_two_updates_that_wait_for_each_other_cost_no_other_variable_its_guard():

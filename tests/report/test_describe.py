@@ -29,7 +29,7 @@ def test_each_repeat_counts_as_recomputed():
     pairs = [described(seed) for seed in range(60)]
     said = [device.recomputed_bytes for device, _ in pairs]
     assert any(said)
-    assert said == pytest.approx([repeated_bytes(own.plan.program, own.edits) for _, own in pairs], rel=0.02)
+    assert said == pytest.approx([repeated_bytes(own.plan.program, own.plan.edits()) for _, own in pairs], rel=0.02)
 
 
 @pytest.mark.parametrize("flag", ["at_unswapped_peak", "at_planned_peak"])

@@ -49,15 +49,13 @@ def too_early():
             lms(12).run()
             session.run(train_op, feed(ROWS))
 
-    xla = tf.ConfigProto()
-    xla.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.ON_1
     with tf.Graph().as_default():
         _, train_op, feed = fed_graph()
-        return [refusal(train, tf.Session())["code"], refusal(train, tf.Session(config=xla))["code"]]
+        return refusal(train, tf.Session())["code"]
 
 
-def test_a_session_whose_options_would_undo_the_plan_is_refused(too_early):
-    assert too_early == ["session_too_early", "xla_refused"]
+def test_a_session_that_was_made_before_mtflms_was_on_is_refused(too_early):
+    assert too_early == "session_too_early"
 
 
 def loop(way):

@@ -4,8 +4,7 @@ from tests import processes
 def orders():
     import tensorflow.compat.v1 as tf
 
-    from mtflms.graph import walk
-    from mtflms.graph.step import Step
+    from mtflms.graph.capture.fetches import Fetches
     from mtflms.verify import repeatable
 
     with tf.Graph().as_default():
@@ -14,11 +13,11 @@ def orders():
         weight = tf.get_variable("weight", initializer=2.0, use_resource=False)
         late_reader, update, count = 3 * weight, tf.assign_sub(weight, 1.0).op, counter.assign_add(1, read_value=False)
         fetches = [tf.group(update, count), late_reader]
-        repeatable.update_last(Step.of(fetches))
+        repeatable.update_last(Fetches.of(fetches))
         with tf.Session() as session:
             session.run(tf.global_variables_initializer())
             read = session.run(fetches)[1]
-        return [late_reader.op in walk.needed_by([update]), update in walk.needed_by([count]), read]
+        return [late_reader.op in Fetches.of(update).ops(), update in Fetches.of(count).ops(), read]
 
 
 def test_a_reference_reads_then_updates_then_counts():

@@ -15,7 +15,7 @@ from mtflms.frontends.mesh import mesh_model
 from mtflms.gin_support import gin_loading, gin_state
 from mtflms.placement import mesh as checks
 from mtflms.placement.mesh import Mesh, Model
-from mtflms.runtime import journal, mesh_cards
+from mtflms.runtime import card_checks, journal
 
 _SHAPE, _DEVICES = "utils.run.mesh_shape", "utils.run.mesh_devices"
 _TOPOLOGY, _MODEL_WAYS = "utils.tpu_mesh_shape.tpu_topology", "utils.tpu_mesh_shape.model_parallelism"
@@ -54,7 +54,7 @@ def settle_for_run(arguments: Mapping[str, Any], given: Mapping[str, object], pl
 def _count_cards(devices: tuple[str, ...], placement: PlacementConfig) -> int:
     """A mesh over a cluster's tasks needs no card here. Its own are checked once the session can see them."""
     is_remote = devices and all(re.match(r"/?job:(?!localhost\b)", device) for device in devices)
-    return len(devices) if is_remote else mesh_cards.count_cards(placement)
+    return len(devices) if is_remote else card_checks.count_cards(placement)
 
 
 def _checked(
@@ -67,7 +67,7 @@ def _checked(
     if not cards:
         return Mesh(mesh.shape, devices if any(devices) else ("",) * len(mesh.devices))
     if finding:
-        mesh_cards.on_fault(finding, placement)
+        card_checks.on_fault(finding, placement)
         if not any(devices):
             return Mesh(mesh.shape, tuple(f"gpu:{index % cards}" for index in range(len(mesh.devices))))
     elif not shape and not any(devices) and len(mesh.devices) < cards:

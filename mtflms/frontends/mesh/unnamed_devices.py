@@ -17,9 +17,9 @@ from mtflms import patches
 from mtflms.compat.imports import when_imported
 from mtflms.devices.cards import visible_count
 from mtflms.errors import PlacementError
-from mtflms.frontends import extra_hooks
 from mtflms.frontends.callers import calling_estimator
 from mtflms.patches import Stock
+from mtflms.runtime.process import PROCESS
 
 if TYPE_CHECKING:
     from mesh_tensorflow import Lowering
@@ -34,7 +34,7 @@ _unsaved: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 def filled_in() -> Iterator[None]:
     """Holds for each mesh that an Estimator's model_fn makes. It does not import Mesh TF."""
     when_imported("mesh_tensorflow.placement_mesh_impl", _patch)
-    with extra_hooks.added(_require_saving):
+    with PROCESS.with_training_hook(_require_saving):
         yield
 
 

@@ -18,9 +18,9 @@ from mtflms import patches
 from mtflms.errors import ConfigError
 from mtflms.files import read_bytes, write_atomically
 from mtflms.findings import Finding, gin_flag
-from mtflms.frontends import extra_hooks
 from mtflms.gin_support import gin_files, gin_state
 from mtflms.runtime import journal
+from mtflms.runtime.process import PROCESS
 from mtflms.units import MIB
 
 FILE_NAME = "spiece.model"
@@ -127,7 +127,7 @@ def kept_with_model(content: bytes, model_dir: str) -> Iterator[None]:
         def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
             write_atomically(Path(model_dir) / FILE_NAME, content)
 
-    with extra_hooks.added(lambda spec, batch_size: Hook()):
+    with PROCESS.with_training_hook(lambda spec, batch_size: Hook()):
         yield
 
 

@@ -1,0 +1,185 @@
+"""Captures each kind of run that a Session is asked for, and hands it to the Runner, or runs it with no plan."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from tensorflow.python.client import pywrap_tf_session as c_api
+
+from mtflms.devices import cards, options
+from mtflms.devices.cards import Session
+from mtflms.frontends import strategies
+from mtflms.frontends.partial_runs import PartialRun
+from mtflms.graph.capture.fetches import Fetches
+from mtflms.graph.capture.session_graph import SessionGraph, feed_name
+from mtflms.graph.nodes import producer
+from mtflms.graph.op_types import BATCH_SOURCES
+from mtflms.graph.step import Step
+from mtflms.pipeline import reading
+from mtflms.pipeline.prepare import Preparation
+from mtflms.runtime import journal, recovery
+from mtflms.runtime.job import Job
+from mtflms.runtime.own_session import Fed, Graft, OwnSession, run_plainly
+from mtflms.runtime.plan import Plan, Question, collector_paused, make_plan
+from mtflms.runtime.runner import Run, Runner
+
+
+def declare(job: Job, session: Session | None) -> Plan:
+    """Plans the Job's own step, unless it has a plan that suits `session`. With None, no card is opened."""
+    assert job.find_step is not None
+    swap = job.settings.swap_for([])
+    found = cards.open_cards(*session) if session else cards.unopened_cards((swap and swap._fixed_budget_bytes()) or 0)
+    config = session.config if session else options.default_config()
+    if job.declared:
+        was = job.declared.question.preparation
+        is_alike = was.config.graph_options == config.graph_options and {*was.names} <= {card.name for card in found}
+        if is_alike or not found:
+            return job.declared
+    with collector_paused():
+        graph, targets, results = job.find_step()
+        if swap and swap.enabled:
+            strategies.refuse(graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES))
+        step = job.copy_of(graph, found).capture(targets, results, None, with_extras=True)
+    job.declared = None
+    question = Question(
+        job, step, Preparation(found, config, job.draws_scope, not (session and session.target)), session, on_host=None
+    )
+    job.declared = job.latest = make_plan(question)
+    return job.declared
+
+
+@dataclass(eq=False)
+class _Kind:
+    """One kind of run. `pulled` is a batch that is taken first, and then fed, since only the batch shows its size."""
+
+    run: Run
+    pulled: Sequence[tf.Tensor]
+    is_step: bool
+    unplanned: Graft | None = None
+
+
+class SessionRuns:
+    """With no `own`, the session is stock's: its steps are still checked and reported, but none can have a plan."""
+
+    def __init__(self, job: Job, graph: tf.Graph, session: Session, own: OwnSession | None) -> None:
+        self._job, self._graph, self._session, self.own = job, graph, session, own
+        self._kinds: dict[tuple[object, ...], _Kind] = {}
+        self._lock = threading.RLock()
+        self.partial: dict[str, PartialRun] = {}
+        # The session's variables are where this plan wants them, whatever is planned for the graph later.
+        self._declared = job.declared
+        self._is_ignored = bool(job.declared and job.declared.hardware.cards and not self._preparation.cards)
+        if job.declared and not self._is_ignored:
+            _ = self._runner  # The peaks of initializing and restoring count too.
+
+    @functools.cached_property
+    def _preparation(self) -> Preparation:
+        target, config = self._session
+        return Preparation(cards.open_cards(target, config), config, self._job.draws_scope, not target)
+
+    @functools.cached_property
+    def _copy(self) -> SessionGraph:
+        return self._job.copy_of(self._graph, self._preparation.cards)
+
+    @functools.cached_property
+    def _runner(self) -> Runner:
+        return Runner(
+            self._job, self._preparation, self._session, self.own.install if self.own else None, self._declared
+        )
+
+    def run(
+        self,
+        session: tf.Session,
+        targets: Sequence[tf.Operation],
+        results: Sequence[tf.Tensor],
+        fed: Fed,
+        options: tf.RunOptions | None,
+        metadata: tf.RunMetadata | None,
+    ) -> list[np.ndarray]:
+        is_wanted = (self._job.settings.swaps or self._job.find_step is not None) and not self._is_ignored
+        if not (is_wanted or self.own):
+            return run_plainly(session, targets, results, fed, options, metadata)
+        kind = self._kind_of(targets, results, [tensor for tensor, _ in fed], is_wanted)
+        if kind.pulled:
+            batch = self.run(session, [], kind.pulled, fed, options, None)
+            fed = [*fed, *zip(kind.pulled, map(np.asarray, batch), strict=True)]
+        values = {feed_name(tensor): value for tensor, value in fed}
+        stock = functools.partial(run_plainly, session, targets, results, fed)
+        if kind.is_step:
+            return self._runner.run(kind.run, values, None if self.own else stock, options, metadata)
+        try:
+            return (
+                kind.unplanned.run(kind.run.step, values, options, metadata)
+                if kind.unplanned
+                else stock(options, metadata)
+            )
+        except tf.errors.OpError as error:
+            if self._declared:
+                recovery.advise(error, self._job, self._declared)
+            raise
+
+    def _kind_of(
+        self, targets: Sequence[tf.Operation], results: Sequence[tf.Tensor], feeds: Sequence[tf.Tensor], is_wanted: bool
+    ) -> _Kind:
+        key = (is_wanted, *(tuple(item.name for item in group) for group in (targets, results, feeds)))
+        with self._lock:
+            if key not in self._kinds:
+                with collector_paused():
+                    self._kinds[key] = self._examined(targets, results, feeds, is_wanted)
+            return self._kinds[key]
+
+    def _examined(
+        self, targets: Sequence[tf.Operation], results: Sequence[tf.Tensor], feeds: Sequence[tf.Tensor], is_wanted: bool
+    ) -> _Kind:
+        run, declared = Run(self._copy.capture(targets, results, feeds)), self._declared
+        if is_wanted and self._runner.has_a_plan_for(run):
+            return _Kind(run, (), True)
+        is_declared = declared is not None and run.step.is_a_form_of(declared.question.step)
+        may_plan = is_wanted and (is_declared or (run.step.runs_a_model and (self.own or not declared)))
+        variables = self._graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
+        if may_plan and not strategies.stands_in_the_way(self._job, variables):
+            pulled = self._open_batches(run.step)
+            return _Kind(Run(self._copy.capture(targets, results, [*feeds, *pulled], with_extras=True)), pulled, True)
+        graft = self.own.install(self._as_it_is(run.step)) if self.own else None
+        for finding in graft.findings if graft else ():
+            journal.note(finding)
+        return _Kind(run, (), False, graft)
+
+    def _as_it_is(self, step: Step) -> Step:
+        declared = self._declared
+        if not (declared and (fitted := declared.decision.fitted)):
+            return self._preparation.as_it_is(step)
+        rooms = {card: own.room.card_bytes for card, own in fitted.plan.cards.items()}
+        is_crowded = any(2 * fitted.plan.program.resident_bytes(card) > room for card, room in rooms.items())
+        return self._preparation.as_it_is(step, set(map(producer, declared.host_state)), min(rooms.values()), is_crowded)
+
+    def _open_batches(self, step: Step) -> list[tf.Tensor]:
+        """One that something waits for would be taken again by the step."""
+        known = reading.from_pipelines(step)
+        awaited = {*step.targets, *(name for node in step.nodes.values() for name in node.after)}
+        ops = (
+            step.source_op(n)
+            for n, node in step.nodes.items()
+            if node.op.startswith(BATCH_SOURCES) and n not in awaited
+        )
+        return [
+            tensor
+            for op in ops
+            if op and op._get_control_flow_context() is None
+            if any(not tensor.shape.is_fully_defined() and tensor.name not in known for tensor in op.outputs)
+            if all(tensor.dtype != tf.variant and self._graph.is_feedable(tensor) for tensor in op.outputs)
+            for tensor in op.outputs
+        ]
+
+    def set_up_partial_run(self, fetches: Fetches, feeds: Sequence[tf.Tensor]) -> str:
+        assert self.own is not None
+        with self._lock:
+            run = PartialRun(self.own, self._as_it_is(self._copy.capture(fetches.targets, fetches.results, feeds)))
+        self.partial[run.handle] = run
+        return run.handle

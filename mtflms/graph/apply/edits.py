@@ -1,0 +1,159 @@
+"""Makes the graph that will run: the step that was read, with a plan's copies, repeats and edges.
+
+Note [Edges from branches]: an op in a branch that is not taken is dead, and so is all that waits for it. A Merge alone
+takes no notice. So an edge to an op that may run when the first does not goes through one. A ControlTrigger would not
+do: the executor's constant folding looks through it, and hands the dead edge on.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.graph.apply.editor import Editor
+from mtflms.graph.apply.state import move_state
+from mtflms.graph.control_flow import Conditions, is_loop_switch
+from mtflms.graph.kernels import gpu_kernel
+from mtflms.graph.nodes import SCOPE, Node, identity, producer, pruned
+from mtflms.graph.op_types import ENTERS, TO_CARD, TO_HOST
+from mtflms.graph.placer import host_of
+from mtflms.graph.read.reader import Reading, Site
+from mtflms.graph.step import Step
+from mtflms.planner.edits import Edits, NewOp
+from mtflms.planner.program import HOST
+from mtflms.planner.state import Streamed
+
+_COPIES = {"to_host": TO_HOST, "to_card": TO_CARD}
+_NO_XLA = {"_XlaCompile": False, "_XlaScope": None, "_XlaSeparateCompiledGradients": None}
+
+
+class Applied(NamedTuple):
+    """The final step, with what `check` needs as a start. It verifies both. See Editor."""
+
+    step: Step
+    chains: list[tuple[int, list[str]]]
+    repeats: Mapping[str, str]
+
+
+def apply(step: Step, reading: Reading, edits: Edits, streamed: Streamed | None) -> Applied:
+    """With state on the host, `edits` are those of `streamed.program`."""
+    editor = Editor(step)
+    _Rewriter(editor, move_state(editor, reading, streamed) if streamed else reading).apply(edits)
+    nodes, order = editor.nodes, pruned(editor.nodes, editor.nodes)
+    conditions, gates = Conditions(order), {}
+    for first, then, iteration in editor.edges:
+        if nodes[then].op != "Merge" and not conditions.of_node(first) <= conditions.of_node(then):
+            if first not in gates:  # See Note [Edges from branches].
+                gates[first] = editor.gate(f"after/{first}", nodes[first].device, iteration).waiting_for(first)
+                nodes[gates[first].name] = gates[first]
+            first = gates[first].name
+        nodes[then] = nodes[then].waiting_for(first)
+    # A cluster's buffers could not be counted, so XLA may compile none of it, whatever the session's options say.
+    marks = Node("", "").with_attrs(**_NO_XLA).attrs
+    final = {name: _without_xla(node, marks) for name, node in nodes.items()}
+    variables = {name: nodes[name] for name in step.variables}
+    return Applied(dataclasses.replace(step, variables=variables).with_nodes(final), editor.chains, editor.repeats)
+
+
+def _without_xla(node: Node, marks: Mapping[str, tf.AttrValue]) -> Node:
+    node = node.with_attrs(**_NO_XLA) if "_XlaScope" in node.attrs else node
+    return node._replace(attrs=type(node.attrs)({**node.attrs, **marks}))
+
+
+class _Rewriter:
+    """Applies the Edits of one Program: the top level, or a loop's body."""
+
+    def __init__(self, editor: Editor, reading: Reading) -> None:
+        self.editor, self.program = editor, reading.program
+        self.sites, self.tensors = list(reading.sites), list(reading.tensors)
+
+    def apply(self, edits: Edits) -> None:
+        editor, sites = self.editor, self.sites
+        for op in (op for chain in edits.chains.values() for op in chain[:-1] if op < len(sites)):
+            self._keep_in_place(op)
+        for new in edits.new_ops:
+            self._add(new)
+        for (index, position), tensor in edits.inputs.items():
+            name, at = sites[index].slots[position] if sites[index].slots else (sites[index].node, position)
+            editor.set_input(name, at, self.tensors[tensor])
+        for first, then in edits.edges:
+            ends, starts = sites[first].exits or (sites[first].node,), sites[then].entries or (sites[then].node,)
+            editor.edges += [(end, start, self._iteration) for end in ends for start in starts]
+        editor.chains += [(card, list(self._links(chain))) for card, chain in edits.chains.items()]
+        for index, inside in edits.bodies.items():
+            body = sites[index].body
+            assert body is not None
+            _Rewriter(editor, body).apply(inside)
+            for enter, _ in sites[index].slots:  # Iterations that overlap would each hold a microbatch's activations.
+                editor.nodes[enter] = editor.nodes[enter].with_attrs(parallel_iterations=1)
+
+    def _links(self, chain: list[int]) -> Iterator[str]:
+        for site in map(self.sites.__getitem__, chain):
+            yield from site.exits[:1] if site.body else (*(site.entries or [site.node]), *site.exits)
+
+    def _keep_in_place(self, index: int) -> None:
+        """Keeps a resource variable where it is in the card's memory.
+
+        Assigning to one makes it adopt the new value's buffer, wherever that lies. Within a step the variables are
+        scattered over the whole card, and no large tensor finds room. So each is copied once more, just after its old
+        buffer is freed: that hole is the best fit there is.
+        """
+        op, site = self.program.ops[index], self.sites[index]
+        if op.type != "AssignVariableOp" or site.exits or [self.program.writer_counts[v] for v in op.writes] != [1]:
+            return
+        assign = self.editor.nodes[site.node]
+
+        def node(op_type: str, inputs: tuple[str, ...], attr: str) -> Node:
+            made = Node(f"home/{assign.name}/{op_type}", op_type, inputs, (), assign.device)
+            return made.with_attrs(**{attr: assign.dtype("dtype")})
+
+        if gpu_kernel(node("DeepCopy", (), "T")) and self.program.tensors[op.inputs[1]].card == op.card:
+            value = self.editor.add(node("ReadVariableOp", assign.inputs[:1], "dtype").waiting_for(assign.name))
+            copy = self.editor.add(node("DeepCopy", (value.output(),), "T"))
+            again = self.editor.add(node("AssignVariableOp", (assign.inputs[0], copy.output()), "dtype"))
+            self.sites[index] = site._replace(exits=(again.name,))
+
+    @functools.cached_property
+    def _iteration(self) -> tuple[str, ...]:
+        """In a loop, a node that runs once in each iteration, for what reads only the loop's constants to wait for.
+
+        On the host, too, something must: a device that receives nothing in a loop runs its part of it only once.
+        """
+        nodes, program = self.editor.nodes, self.program
+        switches = [op for op in program.ops if op.type == "Switch" and is_loop_switch(nodes, nodes[op.name])]
+        if not switches:
+            return ()
+        counter = nodes[min(switches, key=lambda op: (op.card == HOST, program.tensors[op.outputs[1]].bytes)).name]
+        return (self.editor.add(identity("iteration", counter.output(1), counter.dtype(), counter.device)).name,)
+
+    def _add(self, new: NewOp) -> None:
+        editor, inputs = self.editor, tuple(self.tensors[tensor] for tensor in new.inputs)
+        if new.kind == "repeat":
+            old = editor.nodes[self.sites[new.of].node]
+            device = host_of(old.device) if new.card == HOST else self.program.cards[new.card]
+            node = editor.add(old._replace(name=f"again/{old.name}", inputs=inputs, device=device))
+            editor.repeats[node.name] = old.name
+        elif new.kind == "barrier":
+            node = editor.gate("barrier", self.program.cards[new.card], self._iteration)
+        else:
+            device, dtype = self.program.cards[new.card], self._dtypes[new.inputs[0]]
+            if dtype == tf.resource:  # The Program has one tensor for a variable, and for what is read from it.
+                source = editor.nodes[producer(inputs[0])]
+                dtype = source.dtype("dtype" if source.op == "ReadVariableOp" else "T")
+            if new.kind == "to_card" and editor.nodes[producer(inputs[0])].op in ENTERS:
+                # TensorFlow moves an Enter to the device of its only reader, which would load it for the whole loop.
+                inputs = (editor.add(identity("on_host", inputs[0], dtype, host_of(device), self._iteration)).output(),)
+            origin = producer(inputs[0]).removeprefix(f"{SCOPE}/to_host/").removeprefix(f"{SCOPE}/")
+            node = editor.add(Node(f"{new.kind}/{origin}", _COPIES[new.kind], inputs, (), device).with_attrs(T=dtype))
+        self.sites.append(Site(node.name))
+        self.tensors += map(node.output, range(len(new.outputs)))
+        like = self.program.ops[new.of].outputs if new.kind == "repeat" else new.inputs
+        self._dtypes += [self._dtypes[tensor] for tensor in like]
+
+    @functools.cached_property
+    def _dtypes(self) -> list[tf.DType]:
+        return [tf.as_dtype(tensor.dtype) for tensor in self.program.tensors]

@@ -1,0 +1,114 @@
+"""Checks that each op of the step is still there, runs under the same condition, and reads the same values."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tensorflow.python.eager.context import anonymous_name
+
+from mtflms.graph.control_flow import Conditions
+from mtflms.graph.nodes import Node, Nodes, port, producer
+from mtflms.graph.op_types import TO_CARD, TO_HOST, is_pure, written_inputs
+from mtflms.graph.step import Step
+from mtflms.planner.bound_check import BrokenPlanError
+
+COPIES = (TO_HOST, TO_CARD, "DeepCopy")
+_PASS_ON = (*COPIES, "Identity", "ReadVariableOp", "DestroyTemporaryVariable")
+_ASSIGNS = ("Assign", "AssignVariableOp")
+
+
+class Match(NamedTuple):
+    """How the final graph stands to the step.
+
+    Attributes:
+        value: For each new node, the step's tensor that its first output equals. A variable stands for its contents.
+        fills: For each writer and position, the node that fills the scratch copy which it changes there.
+        stores: For each writer and position, the node that assigns that copy to the variable.
+        write_backs: The nodes that assign a variable its own value.
+    """
+
+    value: dict[str, str]
+    fills: dict[tuple[str, int], str]
+    stores: dict[tuple[str, int], str]
+    write_backs: list[str]
+
+
+def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
+    """Raises BrokenPlanError."""
+    old, new = step.running, final.running
+    if lost := next((name for name, node in old.items() if name not in new and not is_pure(node.op)), None):
+        raise BrokenPlanError(f"{lost} would not run")
+    found = Match({}, {}, {}, [])
+    fill_of = {producer(n.inputs[0]): n for name, n in new.items() if name not in old and n.op in _ASSIGNS}
+    changed: dict[str, tuple[str, int]] = {}  # For a scratch variable, who changes it.
+
+    def value(tensor: str) -> str:
+        name = producer(tensor)
+        if name in old:
+            return tensor
+        if name in repeats:
+            return f"{repeats[name]}:{port(tensor)}"
+        if name not in found.value:
+            node = new[name]
+            source = fill_of[name].inputs[1] if _is_scratch(node) and name in fill_of else (*node.inputs, "")[0]
+            if not source or not (_is_scratch(node) or node.op in (*_PASS_ON, *_ASSIGNS)):
+                raise BrokenPlanError(f"{name} makes a value that the step does not have")
+            found.value[name] = value(source)
+        return found.value[name]
+
+    was, now = Conditions(old), Conditions(new)
+    for name, node in new.items():
+        if original := old.get(repeats.get(name, name)):
+            _require_alike(node, original, tuple(map(value, node.inputs)))
+            # What reads only a loop's constants may come to wait for its body, if all that needs it is in that body.
+            gained = was.of_node(original.name) ^ now.of_node(name)
+            if any(
+                not is_pure(node.op) or node.op == "LoopCond" or new[producer(own)].op != "LoopCond"
+                for own, _ in gained
+            ):
+                raise BrokenPlanError(f"{name} would run under another condition")
+            for position in written_inputs(node.op):
+                if scratch := _scratch_behind(new, old, node.inputs[position]):
+                    changed[scratch], found.fills[name, position] = (name, position), fill_of[scratch].name
+        elif not is_pure(node.op):
+            value(node.output())
+    for node in (n for name, n in new.items() if name not in old and n.op in _ASSIGNS):
+        if _scratch_behind(new, old, node.inputs[0]):
+            continue
+        if value(node.inputs[1]) != node.inputs[0]:
+            raise BrokenPlanError(f"{node.name} would assign a value that the step does not")
+        if scratch := _scratch_behind(new, old, node.inputs[1]):
+            found.stores[changed[scratch]] = node.name
+        else:
+            found.write_backs.append(node.name)
+    for key in found.fills:
+        if key not in found.stores or now.of_node(found.stores[key]) != was.of_node(key[0]):
+            raise BrokenPlanError(f"what {key[0]} computes would not be stored")
+    return found
+
+
+def _require_alike(node: Node, original: Node, values: tuple[str, ...]) -> None:
+    if node.name != original.name and not is_pure(node.op):
+        raise BrokenPlanError(f"{original.name} may give another value when it runs again")
+    attrs = (name for name in original.attrs if name[0] != "_" and name != "parallel_iterations")
+    is_same = all(
+        node.attrs[name] is original.attrs[name] or node.attrs[name] == original.attrs[name] for name in attrs
+    )
+    if node.op != original.op or not is_same:
+        raise BrokenPlanError(f"{node.name} would compute something else")
+    if values != original.inputs:
+        raise BrokenPlanError(f"{node.name} would read another value")
+    if missing := set(original.after).difference(node.after):
+        raise BrokenPlanError(f"{node.name} would no longer wait for {min(missing)}")
+
+
+def _is_scratch(node: Node) -> bool:
+    return node.op == "TemporaryVariable" or node.attrs["shared_name"].s.decode() == anonymous_name()
+
+
+def _scratch_behind(new: Nodes, old: Nodes, tensor: str) -> str:
+    """The scratch variable that a tensor shows or is a copy of, if any."""
+    while (name := producer(tensor)) not in old and new[name].inputs:
+        tensor = new[name].inputs[0]
+    return name if name not in old and _is_scratch(new[name]) else ""

@@ -1,0 +1,112 @@
+"""Keeps initializing, restoring and saving within the budget, beside a step that has a plan.
+
+Mesh TF casts, cuts and joins its variables on the card as it copies them between masters and slices, all at once. That
+needs up to twice their size, and scatters them over the card's memory. Those ops only move data, so they go to the
+host. So does all that serves a variable on the host, or else all of that state would cross the card at once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.graph.control_flow import Conditions
+from mtflms.graph.kernels import shared_inputs
+from mtflms.graph.nodes import SCOPE, Node, Nodes, producer, reached_from
+from mtflms.graph.op_types import TO_CARD, VARIABLES, written_inputs
+from mtflms.graph.placer import host_of
+from mtflms.graph.step import Step
+
+BROADCAST = "HorovodBroadcast"
+ADOPTS_ITS_INPUT = "_grappler_relax_allocator_constraints"
+
+_MOVERS = frozenset({"Cast", "Split", "SplitV", "Slice", "ConcatV2", "Pack", "Unpack", "Reshape", "Transpose"})
+_SOURCES = VARIABLES | {"RestoreV2", BROADCAST}
+_ASSIGNS = ("Assign", "AssignVariableOp")
+_READS = frozenset({"Identity", "ReadVariableOp"})
+
+
+def broadcast_on_host(step: Step) -> Step:
+    """On the card, Horovod's broadcast of the first values would hold all variables twice.
+
+    Horovod refuses a collective that is on one rank's card and on another's host, so this must not depend on a plan.
+    """
+    return _on_host(step, [name for name, node in step.nodes.items() if node.op == BROADCAST])
+
+
+def keep_off_the_cards(step: Step, host_state: Collection[str], room_bytes: int) -> Step:
+    """`host_state` names the variables that the plan keeps on the host. `room_bytes` is the smallest card's."""
+    nodes = step.nodes
+    users = [node for node in nodes.values() if any(producer(tensor) in host_state for tensor in node.inputs)]
+    moved = {node.name for node in users} | _making(nodes, [node for node in users if written_inputs(node.op)])
+    moved.update(name for _, path in _transfers(nodes) for name in path if nodes[name].op in _MOVERS)
+    # A card makes first values faster than it can send them. Where they fit it all at once they stay, since the
+    # host's kernels may round them differently.
+    starts = [node for node in nodes.values() if _is_initializer(node) and _is_on_host(nodes[producer(node.inputs[0])])]
+    made = [nodes[producer(node.inputs[0])] for node in starts if not _is_on_host(nodes[producer(node.inputs[1])])]
+    sizes = [(tf.TensorShape(own.attrs["shape"].shape).num_elements() or 0) * own.dtype("dtype").size for own in made]
+    return _on_host(step, moved | _making(nodes, starts) if 2 * sum(sizes) > room_bytes else moved)
+
+
+def one_at_a_time(step: Step) -> Step:
+    """For a card with no room for its variables twice: each restored value waits until the last is assigned."""
+    nodes, conditions = dict(step.nodes), Conditions(step.nodes)
+    previous: dict[str, str] = {}
+    for assign, _ in _transfers(step.nodes):
+        card = nodes[producer(assign.inputs[0])].device
+        if "GPU" in card and not _is_initializer(assign) and not conditions.of_node(assign.name):
+            after = (previous[card],) if card in previous else ()
+            copy = Node(f"{SCOPE}/restore/{assign.name}", TO_CARD, assign.inputs[1:], after, card)
+            nodes[copy.name] = copy.with_attrs(T=assign.dtype("T" if assign.op == "Assign" else "dtype"))
+            nodes[assign.name], previous[card] = assign._replace(inputs=(assign.inputs[0], copy.output())), assign.name
+    return step.with_nodes(nodes) if previous else step
+
+
+def pin_state(step: Step, host_state: Collection[str]) -> Step:
+    """Keeps state on the host in pinned memory, which a card reads by itself while its kernels run.
+
+    A ref variable keeps for life the buffer of its first assignment, and Grappler lets a restore hand over its
+    pageable one. Each load from that would first be copied by the thread that launches the kernels.
+    """
+    assigns = (node for node in step.nodes.values() if node.op == "Assign" and producer(node.inputs[0]) in host_state)
+    pinned = {node.name: node.with_attrs(**{ADOPTS_ITS_INPUT: None}) for node in assigns}
+    return dataclasses.replace(step, nodes={**step.nodes, **pinned})
+
+
+def _transfers(nodes: Nodes) -> Iterator[tuple[Node, set[str]]]:
+    """Each assignment whose value is only moved there, from or to the host, with the nodes on the way."""
+
+    def sources(name: str) -> list[str]:
+        return list(map(producer, nodes[name].inputs)) if nodes[name].op in _MOVERS | _READS else []
+
+    for assign in (node for node in nodes.values() if node.op in _ASSIGNS):
+        path = reached_from([producer(assign.inputs[1])], sources)
+        ends = [nodes[name] for name in path if nodes[name].op in _SOURCES]
+        only_moves = all(nodes[name].op in _MOVERS | _READS | _SOURCES | {"Const"} for name in path)
+        if ends and only_moves and any(map(_is_on_host, (*ends, nodes[producer(assign.inputs[0])]))):
+            yield assign, path
+
+
+def _making(nodes: Nodes, assigns: Iterable[Node]) -> set[str]:
+    """The nodes that compute what is assigned, short of any variable that they read."""
+
+    def sources(name: str) -> list[str]:
+        before = (nodes[producer(tensor)] for tensor in nodes[name].inputs)
+        return [node.name for node in before if node.op not in VARIABLES and not shared_inputs(node)]
+
+    return reached_from([node.name for node in assigns], sources)
+
+
+def _on_host(step: Step, names: Collection[str]) -> Step:
+    moved = {name: step.nodes[name]._replace(device=host_of(step.nodes[name].device)) for name in names}
+    return dataclasses.replace(step, nodes={**step.nodes, **moved})
+
+
+def _is_on_host(node: Node) -> bool:
+    return "CPU" in node.device
+
+
+def _is_initializer(node: Node) -> bool:
+    return node.op in _ASSIGNS and node.name == f"{producer(node.inputs[0])}/Assign"

@@ -1,0 +1,1 @@
+"""Reads an optimized Step into the planner's Program."""

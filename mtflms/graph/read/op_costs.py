@@ -1,0 +1,226 @@
+"""What each type of op does to memory and to the clock: which outputs are views, its work and its temporaries."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from mtflms.graph.nodes import Node, Shape
+from mtflms.graph.op_types import ALIASES, VARIABLES, names, unfused
+from mtflms.graph.read.convolutions import Backend, Convolution, product_temporaries, temporaries
+from mtflms.planner.program import Work
+
+
+class Operand(NamedTuple):
+    """An input or an output. `values` are those of a small constant, such as the axes of a sum."""
+
+    shape: Shape
+    bytes: int
+    values: Shape = ()
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+_VIEWS = ALIASES | {"ReadVariableOp"}
+_REDUCTIONS = names("Sum Mean Max Min Prod All Any")
+_ALIASES_IF_SAME_SIZE = _REDUCTIONS | names("Tile BroadcastTo Pad PadV2 Slice")
+_SHAPE_ONLY = names("Shape ShapeN Size Rank NoOp Const Placeholder ControlTrigger Merge RefMerge") | VARIABLES
+_KINDS = {
+    op_type: kind
+    for kind, op_types in {
+        "exp": "Exp Log Log1p Expm1 Tanh Sigmoid Erf Pow Softplus Elu Selu Sin Cos",
+        "softmax": "Softmax LogSoftmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
+        "random": "RandomUniform RandomStandardNormal TruncatedNormal StatelessRandomUniform StatelessRandomUniformV2 "
+        "StatelessRandomNormalV2 StatelessTruncatedNormalV2",
+        "compare": "Cast Greater GreaterEqual Less LessEqual Equal NotEqual Select SelectV2",
+        "one_hot": "OneHot",
+        "broadcast": "BroadcastTo Tile",
+    }.items()
+    for op_type in op_types.split()
+}
+# For each convolution: which of its inputs, or None for its output, are the images, the weights and
+# the result of the forward op.
+_CONVOLUTIONS = {
+    f"{name}{suffix}": where
+    for name, version in (("Conv2D", ""), ("Conv3D", "V2"), ("DepthwiseConv2dNative", ""))
+    for suffix, where in (
+        ("", (0, 1, None)),
+        (f"BackpropInput{version}", (None, 1, 2)),
+        (f"BackpropFilter{version}", (0, None, 2)),
+    )
+}
+
+
+def viewed_input(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> int | None:
+    """The input whose memory the op's outputs share, if there is one."""
+    kind = node.op
+    if kind in _VIEWS:
+        return 0
+    if not inputs or not outputs or not outputs[0].bytes:
+        return None
+    if kind == "Cast":
+        return 0 if node.attrs["SrcT"].type == node.attrs["DstT"].type else None
+    if kind == "Transpose":
+        if len([n for n in inputs[0].shape if n != 1]) <= 1:
+            return 0
+        moved = [axis for axis in inputs[1].values if inputs[0].shape[axis] != 1]
+        return 0 if moved and moved == sorted(moved) else None
+    if kind in _ALIASES_IF_SAME_SIZE or (kind in ("AddN", "Pack") and len(inputs) == 1):
+        return 0 if inputs[0].bytes == outputs[0].bytes else None
+    if kind in ("Split", "Unpack"):  # Pieces of the first axis are cut without a copy, if they are aligned.
+        source, axis = (1, inputs[0].values) if kind == "Split" else (0, (node.attrs["axis"].i,))
+        whole = inputs[source]
+        return source if axis == (0,) and whole.shape and whole.bytes // whole.shape[0] % 64 == 0 else None
+    return None
+
+
+def work_of(
+    node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand], backend: Backend = "unknown"
+) -> tuple[Work, tuple[int, ...]]:
+    """Returns the op's work, and the sizes of its kernel's temporaries."""
+    node = node._replace(op=unfused(node.op))
+    if node.op in _SHAPE_ONLY:
+        return Work(), ()
+    touched = sum([operand.bytes for operand in (*inputs, *outputs)])
+    if node.op in _CONVOLUTIONS and all(operand.bytes for operand in (*inputs[:3], *outputs)):
+        flops, conv = _convolution(node, inputs, outputs)
+        return Work("conv", flops, touched), temporaries(conv, backend)  # See Note [Workspaces].
+    if (special := _SPECIAL.get(node.op)) and outputs[0].bytes and all(operand.bytes for operand in inputs[:2]):
+        kind, amount, transposed, workspace = special(node, inputs, outputs)
+        if special in (_matmul, _einsum) and len(inputs) >= 2:
+            workspace += product_temporaries(outputs[0].bytes, backend)
+        return Work(kind, amount, touched, transposed), workspace
+    sizes = [operand.elements for operand in inputs]
+    elements = max([operand.elements for operand in outputs] or sizes, default=0)
+    kind = _KINDS.get(node.op, "elementwise")
+    if len(inputs) == 2 and kind in ("elementwise", "compare") and any(1 < size < elements for size in sizes):
+        kind = "broadcast"
+    return Work(kind, max([elements, *sizes]) if kind == "softmax" else elements, touched), ()
+
+
+_Facts = tuple[str, float, int, tuple[int, ...]]  # Kind, amount, transposed bytes, temporaries.
+
+
+def _matmul(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    flag = "transpose_a" if node.op in ("MatMul", "SparseMatMul") else "adj_x"
+    depth = inputs[0].shape[-2 if node.attrs[flag].b else -1]
+    return "matmul" if math.prod(outputs[0].shape[:-2]) == 1 else "batch_matmul", 2 * outputs[0].elements * depth, 0, ()
+
+
+def _einsum(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    """The kernel transposes each operand to [batch, free, contracted] if need be, and its result to the order asked."""
+    left, result = node.attrs["equation"].s.decode().split("->")
+    terms = left.split(",")
+    if "..." in left:
+        spare = "0123456789"
+        width = max(
+            len(operand.shape) - len(term) + 3 for term, operand in zip(terms, inputs, strict=True) if "." in term
+        )
+        terms = [
+            term.replace("...", spare[width - (len(operand.shape) - len(term) + 3) : width])
+            for term, operand in zip(terms, inputs, strict=True)
+        ]
+        result = result.replace("...", spare[:width])
+    size = {
+        label: n
+        for term, operand in zip(terms, inputs, strict=True)
+        for label, n in zip(term, operand.shape, strict=False)
+    }
+    batch = [label for label in size if label in result and all(label in term for term in terms)]
+    contracted = [label for label in size if label not in result and all(label in term for term in terms)]
+
+    def needs_transpose(term: str, *orders: list[str]) -> bool:
+        own = [label for label in term if size[label] != 1]
+        return all(own != [label for label in order if size[label] != 1] for order in orders)
+
+    frees = [[label for label in size if label in term and label in result and label not in batch] for term in terms]
+    copies = [
+        operand.bytes
+        for term, operand, free in zip(terms, inputs, frees, strict=True)
+        if needs_transpose(term, batch + free + contracted, batch + contracted + free)
+    ]
+    if needs_transpose(result, batch + [label for free in frees for label in free]):
+        copies.append(outputs[0].bytes)
+    kind = "batch_matmul" if math.prod(size[label] for label in batch) > 1 else "matmul"
+    return kind if len(terms) == 2 else "reduce", len(terms) * math.prod(size.values()), sum(copies), tuple(copies)
+
+
+def _reduction(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    """The kernel merges neighbouring axes. With more than three runs left, it transposes its whole input first."""
+    shape = inputs[0].shape
+    runs = 1
+    if len([n for n in shape if n != 1]) > 3:
+        axes = {axis % len(shape) for axis in inputs[1].values or range(0, len(shape), 2)}
+        runs = len(list(itertools.groupby(axis in axes for axis, n in enumerate(shape) if n != 1)))
+    copy = inputs[0].bytes if runs > 3 else 0
+    return "reduce", inputs[0].elements, copy, (copy,)
+
+
+def _transpose(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    """Moving the last axis scatters single elements, and is several times slower than moving whole rows."""
+    shape = inputs[0].shape
+    moved = [axis for axis in inputs[1].values if shape[axis] != 1]
+    return "transpose" if moved and moved[-1] == max(moved) else "scatter", outputs[0].bytes, 0, ()
+
+
+def _convolution(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> tuple[int, Convolution]:
+    """Returns its FLOPs, and what decides its temporaries."""
+    places = _CONVOLUTIONS[node.op]
+    images, weights, result = (outputs[0] if where is None else inputs[where] for where in places)
+    window, is_depthwise = weights.shape[:-2], node.op.startswith("Depthwise")
+    taps = math.prod(window if is_depthwise else weights.shape[:-1])
+    is_channels_last = node.attrs["data_format"].s.endswith(b"C")
+    spatial = slice(1, -1) if is_channels_last else slice(2, None)
+    strides, element_bytes = node.attrs["strides"].list.i[spatial], result.bytes // result.elements
+    sides = zip(images.shape[spatial], result.shape[spatial], window, strides, strict=True)
+    paddings = [max(0, (made - 1) * stride + width - given) for given, made, width, stride in sides]
+    return 2 * result.elements * taps, Convolution(
+        ("images", "weights", "result")[places.index(None)],
+        images.bytes,
+        weights.bytes,
+        result.bytes,
+        batch=result.shape[0],
+        unfolded=math.prod(result.shape[spatial]) * taps * element_bytes,
+        dimensions=len(window),
+        is_depthwise=is_depthwise,
+        is_pointwise=is_channels_last and {*window, *strides} == {1} and weights.shape[-2] == images.shape[-1],
+        changes_layout=is_channels_last,
+        is_padded_unevenly=node.attrs["padding"].s == b"EXPLICIT" or any(padding % 2 for padding in paddings),
+    )
+
+
+def _solver(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    """Factorizations are cubic in the side of a matrix, and work on a copy of it."""
+    return "batch_matmul", inputs[0].elements * min(inputs[0].shape[-2:]), 0, (inputs[0].bytes,)
+
+
+def _with_a_copy(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
+    """These kernels keep a scratch tensor, or change the layout, at the size of their largest operand."""
+    largest = max((*inputs, *outputs), key=lambda operand: operand.bytes)
+    return "softmax", largest.elements, 0, (largest.bytes,)
+
+
+_SPECIAL: dict[str, Callable[[Node, Sequence[Operand], Sequence[Operand]], _Facts]] = {
+    "Einsum": _einsum,
+    "Transpose": _transpose,
+    **dict.fromkeys(names("MatMul SparseMatMul BatchMatMul BatchMatMulV2 BatchMatMulV3"), _matmul),
+    **dict.fromkeys(_REDUCTIONS | names("ArgMax ArgMin"), _reduction),
+    **dict.fromkeys(
+        names(
+            "Cholesky Eig Lu MatrixInverse MatrixLogarithm MatrixSolve MatrixSolveLs "
+            "MatrixSquareRoot Qr SelfAdjointEigV2 Svd"
+        ),
+        _solver,
+    ),
+    **dict.fromkeys(
+        names(
+            "FusedBatchNormV3 FusedBatchNormGradV3 FusedBatchNorm FusedBatchNormGrad _FusedBatchNormEx "
+            "_FusedBatchNormGradEx MaxPoolGrad MaxPool3DGrad TopKV2"
+        ),
+        _with_a_copy,
+    ),
+}

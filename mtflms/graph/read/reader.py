@@ -1,0 +1,225 @@
+"""Builds one Program, for the top level of a step or for a loop's body, and remembers which node each op is."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.eager.context import anonymous_name
+
+from mtflms.graph.ibm_options import Limits
+from mtflms.graph.kernels import gpu_kernel
+from mtflms.graph.nodes import Node, Shape, behind, port, producer
+from mtflms.graph.op_types import MERGES, has_effect, is_collective, is_pure, written_inputs
+from mtflms.graph.placer import card_named
+from mtflms.graph.read.convolutions import Backend
+from mtflms.graph.read.op_costs import Operand, viewed_input, work_of
+from mtflms.graph.read.shapes import OPAQUE_TYPES, Specs
+from mtflms.graph.step import Step
+from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program, Tensor, Work
+
+_EXCLUDED = "SwapConfig.exclude has"
+_ALIGNMENT = 256  # The allocator rounds every request up to this.
+_NEVER_TWICE = frozenset({"Placeholder", "PlaceholderWithDefault", "LoopCond"})
+# These wait for another process. In a chain they would stall the card, and could deadlock with another rank's order.
+# And a placeholder that is fed is cut out of the graph, with its edges.
+_UNORDERED = ("Horovod", "Collective", "Nccl", "Placeholder")
+_GRAPPLERS_SCOPES = re.compile(r"(ArithmeticOptimizer|ConstantFolding\w*)/")
+
+
+class Site(NamedTuple):
+    """Where one op of a Program is among the nodes. A loop is many nodes, and a receive is none.
+
+    Attributes:
+        slots: The node and the position that read each input, where those are not `node`'s own.
+        entries: What an edge to the op must lead to, and `exits` what an edge from it starts at, if not `node`.
+    """
+
+    node: str = ""
+    slots: tuple[tuple[str, int], ...] = ()
+    entries: tuple[str, ...] = ()
+    exits: tuple[str, ...] = ()
+    body: Reading | None = None
+
+
+@dataclass
+class Reading:
+    """A Program, with the Site of each op and the name in the graph of each tensor."""
+
+    program: Program
+    sites: list[Site]
+    tensors: list[str]
+
+
+@dataclass
+class Context:
+    """What all Programs of one step share. `unsized` and `unbounded` collect the nodes that could not be counted."""
+
+    step: Step
+    specs: Specs
+    cards: tuple[str, ...]
+    backend: Backend = "unknown"
+    exclude: Sequence[str] = ()
+    limits: Limits = field(default_factory=Limits)
+    resize: Callable[[Shape], Shape] | None = None  # Reads the step as if it had other sizes.
+    unsized: list[str] = field(default_factory=list)
+    unbounded: list[str] = field(default_factory=list)
+
+    def card_of(self, node: Node) -> int:
+        card = card_named(node.device, self.cards)
+        return HOST if card is None else card
+
+
+def aligned(size_bytes: int) -> int:
+    return -(-size_bytes // _ALIGNMENT) * _ALIGNMENT
+
+
+class Builder:
+    """Takes ops, each after its inputs. No edge may start or end at those that are `unordered`."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.ops: list[Op] = []
+        self.tensors: list[Tensor] = []
+        self.operands: list[Operand] = []
+        self.sites: list[Site] = []
+        self.op_index: dict[str, int] = {}
+        self.tensor_index: dict[str, int] = {}
+        self.unordered: set[str] = set()
+        self._received: dict[tuple[int, int], int] = {}
+
+    def owner(self, tensor: int) -> int:
+        while self.tensors[tensor].view_of != NONE:
+            tensor = self.tensors[tensor].view_of
+        return tensor
+
+    def operand(self, tensor: str, card: int) -> Operand:
+        context, nodes = self.context, self.context.step.nodes
+        dtype, shape, _ = context.specs[producer(tensor)][port(tensor)]
+        if shape and context.resize:
+            shape = context.resize(shape)
+        if dtype in OPAQUE_TYPES:
+            return Operand(shape or (), 0)
+        if shape is None:
+            context.unsized += [tensor] * (card != HOST)
+            return Operand((), 0)
+        values: Shape = ()
+        is_small = dtype.is_integer and math.prod(shape) <= 8
+        if is_small and (source := nodes[producer(behind(nodes, tensor, "Identity", "Enter"))]).op == "Const":
+            values = tuple(tf.make_ndarray(source.attrs["value"].tensor).reshape(-1).tolist())
+        return Operand(shape, math.prod(shape) * dtype.size, values)
+
+    def add_tensor(self, name: str, dtype: tf.DType, operand: Operand, card: int, **fields: Any) -> int:
+        """Adds an output of the op that is added next."""
+        if dtype in (tf.int32, tf.variant):
+            fields.setdefault("stays_because", f"{dtype.name} tensors are never moved")
+        fields.setdefault("bytes", aligned(operand.bytes))
+        self.tensor_index.setdefault(name, len(self.tensors))
+        self.tensors.append(Tensor(name, len(self.ops), card, shape=operand.shape, dtype=dtype.name, **fields))
+        self.operands.append(operand)
+        return len(self.tensors) - 1
+
+    def add_op(self, op: Op, site: Site, *names: str) -> None:
+        self.op_index.update(dict.fromkeys(names, len(self.ops)))
+        self.ops.append(op)
+        self.sites.append(site)
+
+    def on_card(self, tensor: int, card: int) -> int:
+        """The tensor as an op on `card` sees it. TensorFlow copies it there once, for all of that card's readers."""
+        own = self.tensors[tensor]
+        if card in (HOST, own.card) or not self.operands[tensor].bytes or own.dtype in ("resource", "variant"):
+            return tensor
+        if (tensor, card) not in self._received:
+            stays = {"stays_because": own.stays_because} if own.stays_because.startswith(_EXCLUDED) else {}
+            copy = self.add_tensor(own.name, tf.as_dtype(own.dtype), self.operands[tensor], card, **stays)
+            self._received[tensor, card] = copy
+            self.add_op(Op(own.name, RECEIVE, card, (tensor,), (copy,), orderable=False, pure=False), Site())
+        return self._received[tensor, card]
+
+    def awaited_by(self, *nodes: Node) -> tuple[int, ...]:
+        return tuple(sorted({self.op_index[name] for node in nodes for name in node.after}))
+
+    def add_variable(self, node: Node) -> None:
+        """A handle stands for the variable's buffer. An anonymous variable lives no longer than its handle."""
+        card, dtype = self.context.card_of(node), node.dtype("dtype")
+        shape = tuple(max(dim.size, 0) for dim in node.attrs["shape"].shape.dim)
+        fields = self._fields(node, card, is_view=False)
+        fields["role"] = "value" if node.attrs["shared_name"].s.decode() == anonymous_name() else "variable"
+        shown = tf.resource if node.op == "VarHandleOp" else dtype
+        made = self.add_tensor(node.output(), shown, Operand(shape, math.prod(shape) * dtype.size), card, **fields)
+        self.add_op(
+            Op(node.name, node.op, card, (), (made,), self.awaited_by(node), pure=False), Site(node.name), node.name
+        )
+
+    def add(self, node: Node) -> None:
+        context, card = self.context, self.context.card_of(node)
+        kernel = gpu_kernel(node) if card != HOST else None
+        sources = [self.tensor_index[tensor] for tensor in node.inputs if tensor in self.tensor_index]
+        inputs = [
+            t if kernel is None or at in kernel.host_inputs else self.on_card(t, card) for at, t in enumerate(sources)
+        ]
+        specs = context.specs[node.name]
+        cards = [HOST if kernel is None or at in kernel.host_outputs else card for at in range(len(specs))]
+        operands = [self.operands[tensor] for tensor in inputs]
+        outputs = [self.operand(node.output(at), own) for at, own in enumerate(cards)]
+        if node.op in ("OptionalFromValue", "Merge") and specs[0].dtype == tf.variant:  # It keeps what it wraps.
+            sizes = [operand.bytes for operand in operands]
+            outputs[0] = Operand((), max(sizes) if node.op == "Merge" else sum(sizes))
+        writes = tuple(self.owner(inputs[position]) for position in written_inputs(node.op))
+        viewed = viewed_input(node, operands, outputs)
+        if (writes and outputs and not node.op.startswith("Resource")) or (node.op in MERGES and len(inputs) == 1):
+            viewed = 0
+        fields = self._fields(node, card, viewed is not None)
+        work, scratch = work_of(node, operands, outputs, context.backend) if viewed is None or writes else (Work(), ())
+        if viewed is not None and specs[0].dtype in (tf.resource, tf.variant):  # It stands for the same buffer.
+            cards, outputs = [self.tensors[inputs[viewed]].card] * len(cards), [operands[viewed]] * len(cards)
+        if viewed is not None and cards[0] == self.tensors[inputs[viewed]].card:
+            fields["view_of"] = inputs[viewed]
+            if "stays_because" in fields:
+                owner = self.owner(inputs[viewed])
+                self.tensors[owner] = self.tensors[owner]._replace(stays_because=fields["stays_because"])
+        made = [
+            self.add_tensor(node.output(at), specs[at].dtype, outputs[at], cards[at], **fields)
+            for at in range(len(specs))
+        ]
+        op = Op(
+            node.name,
+            node.op,
+            card,
+            tuple(inputs),
+            tuple(made),
+            self.awaited_by(node),
+            Work() if is_collective(node.op) else work,  # It takes none of a card's time, and is no work on the CPU.
+            tuple(map(aligned, filter(None, scratch))),
+            orderable=node.name not in self.unordered and not node.op.startswith(_UNORDERED),
+            pure=is_pure(node.op) and node.op not in _NEVER_TWICE and not is_collective(node.op),
+            writes=writes,
+            has_effect=has_effect(node.op),
+            is_collective=is_collective(node.op),
+        )
+        self.add_op(op, Site(node.name), node.name)
+
+    def _fields(self, node: Node, card: int, is_view: bool) -> dict[str, Any]:
+        """Those that all of the node's outputs have in common."""
+        context = self.context
+        fields: dict[str, Any] = {"role": "constant"} if node.op == "Const" else {}
+        as_made = _GRAPPLERS_SCOPES.sub("", node.name) if context.exclude else ""
+        if pattern := next((own for own in context.exclude if re.search(own, as_made)), None):
+            fields["stays_because"] = f"{_EXCLUDED} {pattern!r}"
+        elif reason := context.limits.reason_to_stay(context.step, node, is_view, card, context.cards):
+            fields["stays_because"] = reason
+        return fields
+
+    def finish(self, targets: Sequence[str], results: Sequence[str]) -> Reading:
+        program = Program(
+            self.context.cards,
+            tuple(self.ops),
+            tuple(self.tensors),
+            targets=tuple(dict.fromkeys(self.op_index[name] for name in targets)),
+            results=tuple(self.tensor_index[name] for name in results),
+        )
+        return Reading(program, self.sites, [tensor.name for tensor in self.tensors])

@@ -1,0 +1,91 @@
+"""From a captured Step to the one that TensorFlow would really run. A new pass is one more line here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.devices.cards import Card
+from mtflms.graph import optimize
+from mtflms.graph.control_flow import split_into_frames
+from mtflms.graph.nodes import Node, port, producer
+from mtflms.graph.passes import identity_n, known_conditions, loop_invariants, optionals, seeded, transfers
+from mtflms.graph.placer import Groups, place, with_variables_on_host
+from mtflms.graph.read import shapes
+from mtflms.graph.step import Step
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """How the steps of one session, or of one function, are prepared.
+
+    Attributes:
+        config: The user's options, which Grappler follows.
+        draws_scope: Steps with the same one share their random sequences. See Note [Seeded draws].
+        shares_ops: Whether its steps can share an op, as a local session's do outside loops.
+    """
+
+    cards: Sequence[Card]
+    config: tf.ConfigProto
+    draws_scope: str
+    shares_ops: bool = True
+    names: tuple[str, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", tuple(card.name for card in self.cards))
+
+    def for_a_plan(self, step: Step, truths: Mapping[str, bool]) -> Step:
+        """`truths` are the conditions that are fed. What comes back leaves nothing to XLA or in a function."""
+        step = known_conditions.settle(step, truths)
+        step = self._flat(step, keeps_xla=False)
+        step = optionals.unwrap(step)
+        step = loop_invariants.hoist(step)
+        step = identity_n.split(step)
+        return self._optimized(self._placed(step))
+
+    def as_it_is(
+        self, step: Step, host_state: Collection[str] = (), room_bytes: int = 0, is_crowded: bool = False
+    ) -> Step:
+        """For a run with no plan. Beside a planned step, it has `room_bytes`, and finds `host_state` on the host."""
+        step = transfers.broadcast_on_host(self._flat(step, keeps_xla=True))
+        if room_bytes:
+            step = transfers.keep_off_the_cards(with_variables_on_host(step, host_state), host_state, room_bytes)
+        step = self._placed(step) if step.runs_a_model else place(step, self.names, None)
+        step = optimize.optimize(step, self.config, self._capabilities)
+        return transfers.pin_state(transfers.one_at_a_time(step) if is_crowded else step, host_state)
+
+    def on_host(self, step: Step, variables: Collection[str]) -> Step:
+        """For variables that live there, and that this step cannot stream: what uses them runs there too."""
+        return self._placed(with_variables_on_host(step, variables))
+
+    @property
+    def _capabilities(self) -> dict[str, str]:
+        return {card.name: card.capability for card in self.cards}
+
+    def _flat(self, step: Step, keeps_xla: bool) -> Step:
+        step = optimize.inline(step, keeps_xla)
+        unshared = {name for loop in split_into_frames(step.nodes).loops for name in loop.names}
+        return seeded.count_draws(step, unshared if self.shares_ops else step.nodes, self.draws_scope)
+
+    def _optimized(self, step: Step) -> Step:
+        step = optimize.optimize(step, self.config, self._capabilities)
+        return step if all(node.device for node in step.nodes.values()) else self._placed(step)
+
+    def _placed(self, step: Step) -> Step:
+        """TensorFlow gives the first card all that asks for none. On a mesh, an op follows its largest input."""
+        if len({node.device for node in step.nodes.values()} & set(self.names)) < 2:
+            return place(step, self.names, lambda node, groups: "")
+        specs = shapes.infer(step, {})
+
+        def elements(tensor: str) -> float:
+            shape = specs[producer(tensor)][port(tensor)].shape
+            return math.inf if shape is None else math.prod(shape)
+
+        def follow(node: Node, groups: Groups) -> str:
+            held = [t for t in node.inputs if groups.device_of(producer(t)) in self.names and elements(t) > 1]
+            return groups.device_of(producer(max(held, key=elements))) if held else ""
+
+        return place(step, self.names, follow)

@@ -1,0 +1,91 @@
+"""Measures a plan's first step: where its ops ran, and each card's peak. Later steps are not examined."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.devices.cards import PeakMeter, Session, taken_bytes
+from mtflms.findings import Finding
+from mtflms.placement import ran, work
+from mtflms.report import terminal
+from mtflms.runtime import recovery
+from mtflms.runtime.plan import Plan
+from mtflms.units import format_size
+
+Results = TypeVar("Results")
+
+_NOTABLE_SHARE = 0.1
+
+
+def start(plan: Plan, session: Session) -> PeakMeter | None:
+    """Peaks count from here on. Only this process's own cards can be read."""
+    if session.target or not plan.hardware.cards or plan.report.is_quiet:
+        return None
+    meter = PeakMeter(session.config)
+    for card in plan.hardware.cards.values():
+        meter.reset(card)
+    return meter
+
+
+def first_step(
+    plan: Plan,
+    meter: PeakMeter | None,
+    run: Callable[[tf.RunOptions | None, tf.RunMetadata | None], Results],
+    options: tf.RunOptions | None,
+    metadata: tf.RunMetadata | None,
+) -> Results:
+    if plan.report.is_quiet:
+        return run(options, metadata)
+    asking = tf.RunOptions(output_partition_graphs=True)
+    asking.MergeFrom(options or tf.RunOptions())
+    metadata = tf.RunMetadata() if metadata is None else metadata
+    results = run(asking, metadata)
+    ran_on = ran.cards_of_nodes(metadata.partition_graphs, plan.question.preparation.cards)
+    if not (options and options.output_partition_graphs):
+        del metadata.partition_graphs[:]
+    recovery.remember_margin(plan.report.folder)
+    with plan.report.recording_failure():
+        _report(plan, meter, ran_on)
+    return results
+
+
+def _report(plan: Plan, meter: PeakMeter | None, ran_on: dict[str, int | None]) -> None:
+    report, cards, fitted = plan.report, plan.question.preparation.cards, plan.decision.fitted
+    # What the plan put on the host is no fallback, and its arithmetic is done on the card.
+    planned = plan.step.nodes if plan.proven else {}
+    as_read = {name: card for name, card in ran_on.items() if name not in planned or "CPU" not in planned[name].device}
+    placement, findings = work.weigh(plan.read.context.step, plan.read.reading.program, cards, as_read)
+    findings += ran.misplaced(fitted.plan.program, ran_on, cards) if fitted else []
+    devices = []
+    for (number, card), device in zip(plan.hardware.cards.items(), report.value.devices, strict=True):
+        device = dataclasses.replace(
+            device, measured_peak_bytes=meter.peak_bytes(card) - card.taken_bytes if meter else None
+        )
+        devices.append(device)
+        if plan.decision.action != "disabled":
+            findings += ran.peak_findings(device, plan.proven.bounds[number] if plan.proven else None)
+    if report.value.placement.verdict != "ok":  # The user has been warned, and chose to go on.
+        placement = dataclasses.replace(placement, verdict=report.value.placement.verdict)
+        findings = [finding for finding in findings if finding.code != "op_on_cpu"]
+    known = report.value.findings
+    report.set(placement=placement, devices=tuple(devices))
+    report.judge(findings)
+    report.publish()
+    terminal.print_measured(report.value, [finding for finding in report.value.findings if finding not in known])
+
+
+def check_room(plan: Plan) -> None:
+    """Between steps, a card should hold the plan's variables and little else."""
+    fitted, session = plan.decision.fitted, plan.question.session
+    for number, card in plan.hardware.cards.items():
+        if fitted and session and not session.target:
+            foreign_bytes = taken_bytes(card, session) - card.taken_bytes - fitted.plan.program.resident_bytes(number)
+            if foreign_bytes > _NOTABLE_SHARE * card.limit_bytes:
+                message = (
+                    f"Something else has taken {format_size(foreign_bytes)} of {card.label} since the plan was made."
+                )
+                plan.report.warn([Finding("room_lost", "warning", message, recovery.budget_to_try(plan.report.value))])

@@ -1,0 +1,286 @@
+"""Takes one step the whole way through the pipeline, for this machine's cards."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.config import PlacementConfig, SwapConfig
+from mtflms.devices import cards as cards_module
+from mtflms.devices import ranks
+from mtflms.devices.cards import Session
+from mtflms.devices.host_memory import Hosts
+from mtflms.errors import ConfigError
+from mtflms.findings import Finding
+from mtflms.graph import optimize
+from mtflms.graph.nodes import Node, Shape, producer
+from mtflms.graph.op_types import is_collective, is_product
+from mtflms.graph.passes import seeded
+from mtflms.graph.step import Step
+from mtflms.pipeline import does_not_fit, planning, proof, reading
+from mtflms.pipeline.model_facts import ModelFacts
+from mtflms.pipeline.planning import Decision, Hardware
+from mtflms.pipeline.prepare import Preparation
+from mtflms.pipeline.reading import Read
+from mtflms.placement import work
+from mtflms.placement.slices import slice_findings
+from mtflms.planner import state
+from mtflms.planner.costs import Costs
+from mtflms.planner.planner import NoRoomError
+from mtflms.planner.program import NONE, Program
+from mtflms.report import terminal
+from mtflms.runtime import card_checks, journal, recovery
+from mtflms.runtime.job import Job, Settings
+from mtflms.runtime.process import PROCESS
+from mtflms.runtime.step_report import StepReport
+from mtflms.units import MIB
+
+_NO_XLA = Finding(
+    "xla_turned_off",
+    "warning",
+    "The step runs without XLA: what XLA compiles has buffers that cannot be counted or moved.",
+    "Take out jit_compile, jit_scope, global_jit_level or --tf_xla_auto_jit, whichever asks for it.",
+)
+_XLA_STAYS = Finding(
+    "other_rewriter_on", "harmless", "XLA stays on, since the step fits in any order. Predictions leave it out."
+)
+_GROWS = Finding(
+    "allow_growth",
+    "warning",
+    "allow_growth splits the card's memory into regions, so a large tensor may find no room.",
+    "Turn allow_growth off when the budget is tight.",
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    """A step that is to be planned, with all that its plan depends on.
+
+    Attributes:
+        session: With None, the cards may not be opened.
+        truths: The values of the conditions that are fed.
+        seen: The shapes of the batch at hand.
+        on_host: The tensors of the variables that live on the host. With None, the plan chooses them.
+        is_compiled: Whether XLA is to compile the whole of it.
+        prepared: Grappler takes seconds, so its results for this step are kept here, by `truths`.
+    """
+
+    job: Job
+    step: Step
+    preparation: Preparation
+    session: Session | None
+    truths: Mapping[str, bool] = field(default_factory=dict)
+    seen: Mapping[str, Shape] = field(default_factory=dict)
+    on_host: frozenset[str] | None = frozenset()
+    is_compiled: bool = False
+    prepared: dict[frozenset[tuple[str, bool]], Step] = field(default_factory=dict)
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether it runs beside the declared step, and is not that step with other fetches, feeds or sizes."""
+        declared = self.job.declared.question.step if self.job.declared else None
+        return declared is not None and not self.step.is_a_form_of(declared)
+
+    @functools.cached_property
+    def model(self) -> ModelFacts:
+        if self.job.find_step is None or self.is_aside:
+            return dataclasses.replace(self.job.model, mode=self.step.mode)
+        return self.job.model
+
+    @property
+    def report_dir(self) -> str | None:
+        return self.job.report_dir if self.job.find_step else str(Path(PROCESS.report_dir).absolute())
+
+    def shapes(self, swap: SwapConfig | None) -> dict[str, Shape]:
+        """Those of the inputs, to plan for."""
+        batch_size = self.job.limits.batch_size if self.model.mode == "train" or self.job.find_step else None
+        given, is_strict = swap.shapes if swap else {}, self.on_host is None
+        known = reading.largest_shapes(self.step, self.seen, given, self.model.features, batch_size, is_strict)
+        return {name: shape for name, shape in known.items() if 0 not in shape}
+
+    def read(self, swap: SwapConfig | None) -> tuple[Read, list[Finding]]:
+        """Prepares and reads the step. Raises ConfigError for what the user can put right."""
+        cards, known, key = self.preparation.cards, self.shapes(swap), frozenset(self.truths.items())
+        limits, unmatched = self.job.limits.checked_against(self.step, self.preparation.names)
+        if key not in self.prepared:
+            self.prepared[key] = self.preparation.for_a_plan(self.step, self.truths)
+        step = self.prepared[key]
+        if not (swap and swap.enabled and cards):  # Only proportions matter then, so an open size counts as 1.
+            ones = {
+                n: tuple(size or 1 for size in s) for n, s in reading.inputs_of(self.step).items() if s.rank is not None
+            }
+            with contextlib.suppress(ConfigError):  # Such as for a convolution that is wider than 1.
+                return reading.read(step, ones | known, cards, (), limits), []
+            return reading.read(step, {}, cards, (), limits), []
+        read = reading.read(step, known, cards, swap.exclude, limits)
+        if stuck := _cannot_stream(read.reading.program, self.on_host or frozenset()):
+            read = reading.read(self.preparation.on_host(step, stuck), known, cards, swap.exclude, limits)
+        reading.require_input_shapes(self.step, read.context, known, self.model.features)
+        reading.require_in_sight(self.step, read.context)
+        if self.model.mode != "train":
+            return read, reading.doubts(read.context)
+        reading.require_matches(self.step, read.context, swap)
+        return read, [*reading.doubts(read.context), *unmatched]
+
+
+@dataclass(eq=False)
+class Plan:
+    """What has been decided for a step.
+
+    Attributes:
+        sizes: The shapes of the inputs for which it is known to hold, as it does for any smaller ones.
+        proven: None if the step runs as it is.
+    """
+
+    question: Question
+    settings: Settings
+    swap: SwapConfig | None
+    read: Read
+    hardware: Hardware
+    decision: Decision
+    proven: proof.Proven | None
+    report: StepReport
+    sizes: list[Mapping[str, Shape]]
+
+    @functools.cached_property
+    def host_state(self) -> frozenset[str]:
+        return self.decision.host_state(self.read.reading.program)
+
+    @property
+    def stock_bytes(self) -> int:
+        return sum(device.unswapped_peak_bytes or 0 for device in self.report.value.devices)
+
+    @functools.cached_property
+    def draws_or_waits_for_ranks(self) -> bool:
+        step = self.read.context.step
+        return bool(seeded.counters_of(step)) or any(
+            seeded.is_seeded(n) or is_collective(n.op) for n in step.nodes.values()
+        )
+
+    @functools.cached_property
+    def step(self) -> Step:
+        """What is to run."""
+        question = self.question
+        if self.proven:
+            return self.proven.applied.step
+        if self.decision.action == "left_alone" and not _has_compiled_work(question):
+            return question.prepared[frozenset(question.truths.items())]
+        return question.preparation.as_it_is(question.step)
+
+
+def make_plan(question: Question) -> Plan:
+    for tell in PROCESS.before_planning:
+        tell(question)
+    settings, model, session = question.job.settings, question.model, question.session
+    placement_config = settings.placement or PlacementConfig()
+    report = StepReport(model.mode, question.report_dir, placement_config.on_fallback, question.is_aside)
+    with report.recording_failure(), collector_paused():
+        started, cards = time.perf_counter(), question.preparation.cards
+        if not cards:
+            card_checks.require_a_card(placement_config, session.config if session else None)
+            report.set(findings=journal.new_report().findings)
+        swap = settings.swap_for(cards)
+        read, findings = question.read(swap)
+        program = read.reading.program
+        placement, faults = work.weigh(read.context.step, program, cards)
+        report.set(placement=placement)
+        report.judge([*faults, *(slice_findings(model.lowering, cards) if cards else ())])
+
+        used = planning.used_cards(program)
+        hosts = functools.cache(
+            lambda: Hosts.of(question.step, cards, used, (swap or SwapConfig())._host_budget_bytes(), session)
+        )
+        hardware = _hardware(question, program, swap, hosts)
+        try:
+            decision = planning.decide(program, hardware, swap, question.on_host)
+        except NoRoomError as error:
+            assert swap is not None
+            budget_bytes, exist = hardware.budgets(swap)[error.card], question.job.find_step is None
+            raise does_not_fit.refusal(
+                error, cards[error.card], budget_bytes, swap, model, settings.limits, exist
+            ) from None
+        report.set(
+            action=decision.action, devices=planning.devices_of(program, decision, hardware, swap, model.dimensions())
+        )
+        proven = None
+        if decision.fitted:
+            hosts().require({number: decision.host_bytes(number) for number in used})
+            proven = proof.carry_out(read, decision.fitted)
+            report.set(host_budget_bytes=hosts().budget_bytes)
+        if decision.action not in ("disabled", "not_planned"):
+            findings += [*ranks.on_another_ranks_card(cards, used), *_about_options(question, bool(proven))]
+        report.set(planning_seconds=time.perf_counter() - started)
+    report.publish(findings)
+    if not report.is_quiet:
+        terminal.print_plan(journal.without_noted(report.value))
+    return Plan(question, settings, swap, read, hardware, decision, proven, report, [question.shapes(swap)])
+
+
+def _hardware(question: Question, program: Program, swap: SwapConfig | None, hosts: Callable[[], Hosts]) -> Hardware:
+    session, exist = question.session, question.on_host is not None
+    cards = {number: question.preparation.cards[number] for number in planning.used_cards(program)}
+    own_bytes = dict.fromkeys(cards, 0)  # The plan counts the step's variables, so they are not what others have taken.
+    for number, card in cards.items():
+        variables = (own for _, own in program.buffers_on(number) if own.role == "variable")
+        own_bytes[number] = exist * sum(own.bytes for own in variables if own.name not in (question.on_host or ()))
+        if session:
+            cards[number] = card._replace(
+                taken_bytes=max(0, cards_module.taken_bytes(card, session) - own_bytes[number])
+            )
+
+    @functools.cache
+    def costs() -> Sequence[Costs]:
+        assert swap is not None
+        free_bytes = min(planning.budget_bytes(card, swap) - own_bytes[number] for number, card in cards.items())
+        return ranks.costs_of(list(cards.values()), swap._link_bytes_per_second(), session, max(free_bytes, MIB // 4))
+
+    return Hardware(cards, costs, lambda number: hosts().room_bytes(number), recovery.margin_share(question.report_dir))
+
+
+def _cannot_stream(program: Program, on_host: frozenset[str]) -> set[str]:
+    streamed = (
+        {program.tensors[piece.key].name for piece in state.movable_state(program) if piece.loop == NONE}
+        if on_host
+        else set()
+    )
+    return {producer(own.name) for own in program.tensors if own.role == "variable" and own.name in on_host - streamed}
+
+
+def _has_compiled_work(question: Question) -> bool:
+    return question.is_compiled or bool(optimize.compiled_functions(question.step.nodes, question.step.library))
+
+
+def _about_options(question: Question, has_plan: bool) -> list[Finding]:
+    step, config = question.step, question.preparation.config
+    bodies = optimize.compiled_functions(step.nodes, step.library)
+    wants_xla = (
+        question.is_compiled
+        or any(step.holds(Node.of(node), is_product) for body in bodies for node in body.node_def)
+        or any(node.attrs["_XlaCompile"].b for node in step.nodes.values())
+        or config.graph_options.optimizer_options.global_jit_level > tf.OptimizerOptions.DEFAULT
+        or re.search(r"--tf_xla_auto_jit=(?!-1\b|0\b)", os.environ.get("TF_XLA_FLAGS", ""))
+    )
+    grows = config.gpu_options.allow_growth or os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH", "").lower() == "true"
+    return [_NO_XLA if has_plan else _XLA_STAYS] * bool(wants_xla) + [_GROWS] * (grows and has_plan)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes many small objects, and each collection would walk all of TensorFlow's graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

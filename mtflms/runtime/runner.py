@@ -1,0 +1,157 @@
+"""Runs the steps of one session, or of one function: each with a plan that serves it, and another when that changes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from mtflms.devices.cards import PeakMeter, Session
+from mtflms.errors import ConfigError
+from mtflms.findings import Finding
+from mtflms.graph.step import Step
+from mtflms.pipeline.prepare import Preparation
+from mtflms.runtime import measuring, recovery, serving
+from mtflms.runtime.job import Job
+from mtflms.runtime.plan import Plan, Question, collector_paused, make_plan
+
+Value: TypeAlias = np.ndarray | tf.Tensor
+StockRun = Callable[[tf.RunOptions | None, tf.RunMetadata | None], list[Value]]
+
+_MOST_PLANS = 16
+
+
+class Installed(Protocol):
+    """A Step that is ready to run, with Grappler's rewriting off."""
+
+    findings: Sequence[Finding]
+
+    def run(
+        self, asked: Step, values: Mapping[str, Value], options: tf.RunOptions | None, metadata: tf.RunMetadata | None
+    ) -> list[Value]:
+        """Runs the targets of `asked`, and returns its results. `values` are by feed."""
+
+    def release(self) -> None:
+        """Frees its executors, and with them its constants on the cards."""
+
+
+@dataclass(eq=False)
+class Run:
+    """One kind of run: a captured step, and what has been learned about it."""
+
+    step: Step
+    is_compiled: bool = False
+    served_by: dict[Plan, bool] = field(default_factory=dict)
+    prepared: dict[frozenset[tuple[str, bool]], Step] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        feeds = [node for name in self.step.feeds if (node := self.step.nodes.get(name)) and node.op == "Placeholder"]
+        shapes = {node.name: tf.TensorShape(node.attrs["shape"].shape) for node in feeds}
+        self.conditions = [n.name for n in feeds if n.dtype("dtype") == tf.bool and shapes[n.name].rank in (0, None)]
+        self.open_feeds = [
+            n.name for n in feeds if n.dtype("dtype") != tf.resource and not shapes[n.name].is_fully_defined()
+        ]
+
+
+class Runner:
+    """With no `install`, only stock's own runs are possible: those of a session that was made before mtflms was on."""
+
+    def __init__(
+        self,
+        job: Job,
+        preparation: Preparation,
+        session: Session,
+        install: Callable[[Step], Installed] | None,
+        declared: Plan | None = None,
+    ) -> None:
+        self._job, self._preparation, self._session, self._install = job, preparation, session, install
+        self._plans = [declared] if declared else []  # The one that ran last is last.
+        self._on_host = declared.host_state if declared else frozenset()
+        self._installed: dict[Plan, Installed] = {}
+        self._meters: dict[Plan, PeakMeter | None] = {}  # Of the plans whose first step is still to come.
+        self._lock = threading.RLock()
+        for plan in self._plans:
+            self._meters[plan] = measuring.start(plan, session)
+
+    def has_a_plan_for(self, run: Run) -> bool:
+        with self._lock:
+            return bool(self._serving(run))
+
+    def run(
+        self,
+        run: Run,
+        values: Mapping[str, Value],
+        stock: StockRun | None,
+        options: tf.RunOptions | None,
+        metadata: tf.RunMetadata | None,
+    ) -> list[Value]:
+        """`stock` runs the program's own step, where that is possible."""
+        with self._lock:
+            plan = self._plan_for(run, values)
+            if stock is None or self._needs_a_copy(plan):
+                installed = self._installed.get(plan) or self._installing(plan)
+                stock = lambda options, metadata: installed.run(run.step, values, options, metadata)  # noqa: E731
+            is_first = plan in self._meters
+        try:
+            if is_first:
+                results = measuring.first_step(plan, self._meters.get(plan), stock, options, metadata)
+                self._meters.pop(plan, None)
+            else:
+                results = stock(options, metadata)
+        except tf.errors.OpError as error:
+            recovery.advise(error, self._job, plan)
+            raise
+        if not plan.report.is_quiet:
+            self._job.latest, self._job.steps_run = plan, self._job.steps_run + 1
+        return results
+
+    def _serving(self, run: Run) -> list[Plan]:
+        settings = self._job.settings
+        for plan in [plan for plan in self._plans if plan.settings != settings] + self._plans[:-_MOST_PLANS]:
+            self._drop(plan)
+        known = run.served_by
+        run.served_by = {p: known[p] if p in known else serving.serves_fetches(p, run.step) for p in self._plans}
+        return [plan for plan, serves in run.served_by.items() if serves]
+
+    def _plan_for(self, run: Run, values: Mapping[str, Value]) -> Plan:
+        truths = {name: bool(values[name]) for name in run.conditions if values[name].shape == ()}
+        seen = {f"{name}:0": tuple(values[name].shape) for name in run.open_feeds}
+        plans = sorted(self._serving(run), key=lambda plan: plan.stock_bytes)
+        plan = next((own for own in plans if serving.is_known_to_hold(own, truths, seen)), None)
+        alike = [own for own in plans if own.question.truths.items() <= truths.items()]
+        if plan is None and alike:
+            with collector_paused():
+                plan = alike[-1] if serving.prove_for(alike[-1], seen) else None
+        if plan is None:
+            facts = (truths, seen, self._on_host, run.is_compiled, run.prepared)
+            plan = make_plan(Question(self._job, run.step, self._preparation, self._session, *facts))
+            self._meters[plan] = measuring.start(plan, self._session)
+        self._plans = [*(own for own in self._plans if own is not plan), plan]
+        return plan
+
+    def _needs_a_copy(self, plan: Plan) -> bool:
+        """A step that fits runs as a copy too, if a later plan must go on with its draws, or other ranks have plans."""
+        may_copy = plan.decision.action == "left_alone" and self._install and not plan.question.is_compiled
+        return bool(plan.proven or (may_copy and plan.draws_or_waits_for_ranks))
+
+    def _installing(self, plan: Plan) -> Installed:
+        if self._install is None:
+            raise ConfigError(
+                "The step needs a plan, and its session was made before mtflms was switched on.",
+                "Import mtflms.tflms, or call mtflms.enable(), before the session is made. Or use `mtflms run`.",
+                code="session_too_early",
+            )
+        with collector_paused():
+            installed = self._installed[plan] = self._install(plan.step)
+        plan.report.warn(installed.findings)
+        return installed
+
+    def _drop(self, plan: Plan) -> None:
+        self._plans = [own for own in self._plans if own is not plan]
+        self._meters.pop(plan, None)
+        if installed := self._installed.pop(plan, None):
+            installed.release()
