@@ -42,6 +42,8 @@ class PartialRun:
         if unknown := set(asked).difference(self._step.results):
             raise tf.errors.InvalidArgumentError(None, None, f"{min(unknown)} was not specified in partial_run_setup.")
         if missing := (self._pending - values.keys()) & needed_by(self._step.nodes, map(producer, asked)):
-            raise tf.errors.InvalidArgumentError(None, None, f"{asked[0]} needs {min(missing)}, which has not been fed.")
+            raise tf.errors.InvalidArgumentError(None, None, f"{asked[0]} needs {min(missing)}, which is not yet fed.")
         self._pending -= values.keys()
-        return do_run(list(map(self._find, asked)), {self._find(f"{name}:0").ref(): own for name, own in values.items()})
+        return do_run(
+            list(map(self._find, asked)), {self._find(f"{name}:0").ref(): own for name, own in values.items()}
+        )

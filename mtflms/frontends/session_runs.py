@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from tensorflow.python.client import pywrap_tf_session as c_api
 
 from mtflms.devices import cards, options
 from mtflms.devices.cards import Session
@@ -157,7 +155,9 @@ class SessionRuns:
             return self._preparation.as_it_is(step)
         rooms = {card: own.room.card_bytes for card, own in fitted.plan.cards.items()}
         is_crowded = any(2 * fitted.plan.program.resident_bytes(card) > room for card, room in rooms.items())
-        return self._preparation.as_it_is(step, set(map(producer, declared.host_state)), min(rooms.values()), is_crowded)
+        return self._preparation.as_it_is(
+            step, set(map(producer, declared.host_state)), min(rooms.values()), is_crowded
+        )
 
     def _open_batches(self, step: Step) -> list[tf.Tensor]:
         """One that something waits for would be taken again by the step."""
