@@ -102,8 +102,8 @@ class OwnSession:
             tf.import_graph_def(self._with_new_functions(step.as_graph_def(own)), inputs, name=scope)
         self.session._extend_graph()
         names = {name: name if name in shared else f"{scope}/{names.get(name, name)}" for name in step.nodes}
-        feeds = [name for name in step.feeds if name in step.nodes and step.nodes[name].op == "Placeholder"]
-        return Graft(self, f"{scope}/", names, feeds, connections, findings)
+        placeholders = [name for name, node in step.nodes.items() if node.op == "Placeholder"]
+        return Graft(self, f"{scope}/", names, placeholders, connections, findings)
 
     def _with_new_functions(self, graph_def: tf.GraphDef) -> tf.GraphDef:
         functions = graph_def.library.function
@@ -143,7 +143,7 @@ class Graft:
     owner: OwnSession
     scope: str
     names: Mapping[str, str]
-    feeds: Sequence[str]
+    placeholders: Sequence[str]
     connections: Sequence[str]
     findings: Sequence[Finding]
     _callables: dict[bytes, int] = field(default_factory=dict)
@@ -158,7 +158,7 @@ class Graft:
         options: tf.RunOptions | None,
         metadata: tf.RunMetadata | None,
     ) -> list[np.ndarray]:
-        feeds = [name for name in self.feeds if name in values]
+        feeds = [name for name in self.placeholders if name in values]
         if self.owner.session.sess_str:  # A remote callable returns no metadata.
             find = self.owner.graph.as_graph_element
             targets, results = (
