@@ -28,7 +28,7 @@ def enable(swap: SwapConfig | None = None, placement: PlacementConfig | None = N
     sessions.watch_all()
     functions.install()
     compat.install()
-    transformer.install(placement)
+    transformer.install()
     patches.ESTIMATOR_INIT.add(_wrapping)
 
 

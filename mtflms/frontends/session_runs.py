@@ -15,9 +15,9 @@ from mtflms.devices.cards import Session
 from mtflms.frontends import strategies
 from mtflms.frontends.partial_runs import PartialRun
 from mtflms.graph.capture.fetches import Fetches
-from mtflms.graph.capture.session_graph import SessionGraph, feed_name
-from mtflms.graph.nodes import producer
-from mtflms.graph.op_types import BATCH_SOURCES
+from mtflms.graph.capture.session_graph import SessionGraph, feed_name, holds_state
+from mtflms.graph.nodes import Node, needed_by, producer
+from mtflms.graph.op_types import BATCH_SOURCES, is_pure
 from mtflms.graph.step import Step
 from mtflms.pipeline import reading
 from mtflms.pipeline.prepare import Preparation
@@ -144,29 +144,34 @@ class SessionRuns:
         if may_plan and not strategies.stands_in_the_way(self._job, variables):
             pulled = self._open_batches(run.step)
             return _Kind(Run(self._copy.capture(targets, results, [*feeds, *pulled], with_extras=True)), pulled, True)
-        graft = self.own.install(self._as_it_is(run.step)) if self.own else None
+        graft = self.own.install(self._without_a_plan(run.step)) if self.own else None
         for finding in graft.findings if graft else ():
             journal.note(finding)
         return _Kind(run, (), False, graft)
 
-    def _as_it_is(self, step: Step) -> Step:
+    def _without_a_plan(self, step: Step) -> Step:
         declared = self._declared
         if not (declared and (fitted := declared.decision.fitted)):
-            return self._preparation.as_it_is(step)
+            return self._preparation.without_a_plan(step)
         rooms = {card: own.room.card_bytes for card, own in fitted.plan.cards.items()}
         is_crowded = any(2 * fitted.plan.program.resident_bytes(card) > room for card, room in rooms.items())
-        return self._preparation.as_it_is(
+        return self._preparation.without_a_plan(
             step, set(map(producer, declared.host_state)), min(rooms.values()), is_crowded
         )
 
     def _open_batches(self, step: Step) -> list[tf.Tensor]:
-        """One that something waits for would be taken again by the step."""
+        """Those that can be taken first. The step would again take one that it waits for, or do what that waits for."""
+
+        def only_looks(node: Node) -> bool:
+            return is_pure(node.op) or holds_state(node) or node.op.startswith(("IteratorFromString", "ReadVariable"))
+
         known = reading.from_pipelines(step)
         awaited = {*step.targets, *(name for node in step.nodes.values() for name in node.after)}
         ops = (
             step.source_op(n)
             for n, node in step.nodes.items()
             if node.op.startswith(BATCH_SOURCES) and n not in awaited
+            if all(only_looks(step.nodes[name]) for name in needed_by(step.nodes, node.before))
         )
         return [
             tensor
@@ -180,6 +185,8 @@ class SessionRuns:
     def set_up_partial_run(self, fetches: Fetches, feeds: Sequence[tf.Tensor]) -> str:
         assert self.own is not None
         with self._lock:
-            run = PartialRun(self.own, self._as_it_is(self._copy.capture(fetches.targets, fetches.results, feeds)))
+            run = PartialRun(
+                self.own, self._without_a_plan(self._copy.capture(fetches.targets, fetches.results, feeds))
+            )
         self.partial[run.handle] = run
         return run.handle

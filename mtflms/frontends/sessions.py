@@ -84,7 +84,10 @@ def _init(
     session = Session(tf.compat.as_str(target or ""), options.with_exact_chunks(config) if may_swap else config)
     if job.find_step:
         declare(job, session)
-    is_stock = job.declared.decision.action in ("disabled", "not_planned") if job.declared else not may_swap
+    swap = job.settings.swap_for([])
+    is_stock = not swap.enabled if swap else not may_swap
+    if job.declared:
+        is_stock = job.declared.decision.action in ("disabled", "not_planned")
     if is_stock or not (session.target or cards.visible_count(config)) or cards.imagined():
         stock(self, target, graph, session.config)
         own = None

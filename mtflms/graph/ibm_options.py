@@ -44,11 +44,13 @@ class Rule:
 
 @dataclass(frozen=True)
 class Limits:
-    """Attributes:
-    devices: The only cards whose tensors may move; with none, any.
-    memory_bytes: A card counts as no larger than this.
-    share: How much of that may be used.
-    batch_size: The least for which an open first dimension is planned.
+    """The rules, cards and sizes that one or more of IBM's classes were given.
+
+    Attributes:
+        devices: The only cards whose tensors may move; with none, any.
+        memory_bytes: A card counts as no larger than this.
+        share: How much of that may be used.
+        batch_size: The least for which an open first dimension is planned.
     """
 
     rules: tuple[Rule, ...] = ()

@@ -42,6 +42,9 @@ _COLLECTIVES = (
     *(f"Horovod{name}" for name in ("Broadcast", "Alltoall", "Join")),
     *(f"Collective{name}" for name in ("Reduce", "Gather", "Bcast", "AllToAll")),
 )
+# These may block until another op has put something into a queue or a staging area, or has taken something out.
+GIVERS = ("Stage", "MapStage", "OrderedMapStage", "QueueEnqueue")
+TAKERS = ("Unstage", "MapUnstage", "OrderedMapUnstage", "MapPeek", "OrderedMapPeek", "QueueDequeue")
 _PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv2D", "Conv3D", "DepthwiseConv", "CudnnRNN")
 _RESOURCE_WRITERS = ("Assign", *(f"Resource{n}" for n in ("Apply", "SparseApply", "Scatter", "Strided", "Count")))
 _ONLY_PASS_A_REF = SWITCHES | MERGES | ENTERS | EXITS | NEXT_ITERATIONS | {"IsVariableInitialized", "RefIdentity"}

@@ -16,6 +16,7 @@ from mtflms.graph.passes import identity_n, known_conditions, loop_invariants, o
 from mtflms.graph.placer import Groups, place, with_variables_on_host
 from mtflms.graph.read import shapes
 from mtflms.graph.step import Step
+from mtflms.pipeline import proof
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,13 @@ class Preparation:
     def for_a_plan(self, step: Step, truths: Mapping[str, bool]) -> Step:
         """`truths` are the conditions that are fed. What comes back leaves nothing to XLA or in a function."""
         step = known_conditions.settle(step, truths)
-        step = self._flat(step, keeps_xla=False)
+        step = flat = self._flat(step, keeps_xla=False)
         step = optionals.unwrap(step)
         step = loop_invariants.hoist(step)
         step = identity_n.split(step)
-        return self._optimized(self._placed(step))
+        return self._optimized(self._placed(proof.after_passes(flat, step)))
 
-    def as_it_is(
+    def without_a_plan(
         self, step: Step, host_state: Collection[str] = (), room_bytes: int = 0, is_crowded: bool = False
     ) -> Step:
         """For a run with no plan. Beside a planned step, it has `room_bytes`, and finds `host_state` on the host."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from mtflms.devices import ranks
@@ -10,7 +11,9 @@ from mtflms.errors import MtflmsError
 from mtflms.findings import gin_flag
 from mtflms.graph.apply.edits import Applied, apply
 from mtflms.graph.check import memory, order, values
+from mtflms.graph.op_types import has_effect
 from mtflms.graph.read.reader import Context
+from mtflms.graph.step import Step
 from mtflms.pipeline.reading import Read
 from mtflms.planner.bound_check import BrokenPlanError
 from mtflms.planner.fit import Fit
@@ -45,8 +48,21 @@ def prove(context: Context, applied: Applied, capacities: Mapping[int, int]) -> 
 
 def carry_out(read: Read, fitted: Fit) -> Proven:
     applied = apply(read.context.step, read.reading, fitted.plan.edits(), fitted.streamed)
-    try:
+    with _rejecting():
         return prove(read.context, applied, {card: own.room.card_bytes for card, own in fitted.plan.cards.items()})
+
+
+def after_passes(step: Step, passed: Step) -> Step:
+    """Returns `passed`, once sure that our passes have kept each effect. The plan's own check starts after them."""
+    with _rejecting():
+        values.require_all_run(step, passed, has_effect)
+    return passed
+
+
+@contextlib.contextmanager
+def _rejecting() -> Iterator[None]:
+    try:
+        yield
     except BrokenPlanError as error:
         raise MtflmsError(
             f"The plan failed its own check, so nothing of it has run: {error}. This is a fault in mtflms.",

@@ -54,7 +54,7 @@ def _specs(step: Step, known: Mapping[str, Shape]) -> shapes.Specs:
         return shapes.infer(step, known, ranks.place().size)
     except ValueError as error:
         raise ConfigError(
-            f"The inputs' largest shapes do not fit together: {str(error).splitlines()[0]}",
+            f"The inputs' shapes do not fit together: {str(error).splitlines()[0]}",
             "Give every input that shares a dimension the same value for it in SwapConfig.shapes.",
         ) from None
 

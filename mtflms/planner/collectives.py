@@ -8,6 +8,8 @@ any rank.
 
 No edge starts or ends at a collective itself, and what reads its result is put off while the backward pass goes on. So
 several are under way at once, and the library can fuse them. They hold their inputs and outputs all that time.
+
+A step that both fills and empties a queue or a staging area waits for itself in the same way, so those ops count too.
 """
 
 from __future__ import annotations

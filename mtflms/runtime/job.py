@@ -46,12 +46,14 @@ class Settings(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    """Attributes:
-    find_step: Declares the step before any session runs it, which lets its variables live on the host.
-    is_off: Keeps mtflms out of this graph's sessions altogether.
-    is_wrapped: Whether a wrapper can build the graph again.
-    declared: The plan of the declared step.
-    latest: The plan that the step last ran with.
+    """The settings of one graph or function, and the plans that have come of them.
+
+    Attributes:
+        find_step: Declares the step before any session runs it, which lets its variables live on the host.
+        is_off: Keeps mtflms out of this graph's sessions altogether.
+        is_wrapped: Whether a wrapper can build the graph again.
+        declared: The plan of the declared step.
+        latest: The plan that the step last ran with.
     """
 
     swaps: bool = False

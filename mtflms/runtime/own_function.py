@@ -59,7 +59,7 @@ class OwnFunctions:
 
 @dataclass
 class Defined:
-    function: AtomicFunction | None
+    function: AtomicFunction
     feeds: Sequence[str]
     options: context.FunctionCallOptions
     findings: Sequence[Finding]
@@ -77,9 +77,6 @@ class Defined:
             return call(self.function, [values[name] for name in self.feeds], metadata)
         finally:
             eager.function_call_options = before
-
-    def release(self) -> None:
-        self.function = None
 
 
 def call(function: AtomicFunction, arguments: Sequence[tf.Tensor], metadata: tf.RunMetadata | None) -> list[tf.Tensor]:

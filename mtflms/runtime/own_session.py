@@ -5,16 +5,17 @@ the user's graph is saved with it. So the Session keeps showing the user's graph
 into that one under a scope of its own. Variables, iterators, tables, queues and seeded random ops go in once, under
 their own names, and all Steps share them.
 
-TensorFlow cannot take a node out of a session. Releasing a Step frees its executors and its constants; its nodes stay,
-and serve again if the same Step comes back.
+TensorFlow cannot take a node out of a session. A Step's executors and constants are freed with the last reference to
+its Graft; its nodes stay, and serve again if the same Step comes back.
 """
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -36,7 +37,7 @@ from mtflms.runtime.sequences import Sequences
 
 Fed = Sequence[tuple[tf.Tensor, np.ndarray]]
 
-_MOST_CALLABLES = 4
+_MOST_EXECUTORS = 4
 
 
 def config_for(session: Session) -> tf.ConfigProto:
@@ -68,7 +69,7 @@ class OwnSession:
         with self.lock:
             if key.digest() not in self._grafts:
                 self._grafts[key.digest()] = self._graft(step, shares_draws)
-            return self._grafts[key.digest()]
+            return replace(self._grafts[key.digest()])
 
     def _graft(self, step: Step, shares_draws: bool) -> Graft:
         outside_loops = [step.nodes[name] for name in split_into_frames(step.nodes).names]
@@ -131,9 +132,15 @@ class OwnSession:
             nodes |= {own.name: own for own in (counter._replace(after=()), value, assign.with_attrs(dtype=tf.int64))}
             assigns.append(assign.name)
         starting = Step(nodes, {}, step.source, targets=tuple(assigns))
-        graft = self.install(starting)
-        graft.run(starting, {}, None, None)
-        graft.release()
+        self.install(starting).run(starting, {}, None, None)
+
+
+class _Executors(tf.Session._Callable):
+    """For one set of fetches, feeds and options. Unlike those of `Session.run`, they are freed with this object."""
+
+    def __del__(self) -> None:
+        with contextlib.suppress(ReferenceError):  # The session has gone first, and has taken them along.
+            super().__del__()
 
 
 @dataclass(eq=False)
@@ -146,7 +153,7 @@ class Graft:
     placeholders: Sequence[str]
     connections: Sequence[str]
     findings: Sequence[Finding]
-    _callables: dict[bytes, int] = field(default_factory=dict)
+    _executors: dict[bytes, _Executors] = field(default_factory=dict, init=False)
 
     def name_of(self, tensor: str) -> str:
         return self.names[producer(tensor)] + tensor[tensor.rindex(":") :]
@@ -181,54 +188,27 @@ class Graft:
     def _run(
         self, wanted: CallableOptions, values: list[np.ndarray], metadata: tf.RunMetadata | None
     ) -> list[np.ndarray]:
-        told = c_api.TF_NewBuffer() if metadata is not None else None
         try:
-            results = c_api.TF_SessionRunCallable(
-                self.owner.session._session, self._callable(wanted), tuple(values), told
-            )
-            if metadata is not None:
-                metadata.ParseFromString(tf.compat.as_bytes(c_api.TF_GetBuffer(told)))
-                self._take_scope_out(metadata)
-            # Unlike `Session.run`, it may return a variable's own memory, which the next step would change.
-            return [own.copy() if isinstance(own, np.ndarray) else own for own in results]
+            results = self._executors_for(wanted)(*values, run_metadata=metadata)
         except tf.errors.OpError as error:
             error._message = error.message.replace(self.scope, "")
             raise
-        finally:
-            if told is not None:
-                c_api.TF_DeleteBuffer(told)
+        if metadata is not None:
+            self._take_scope_out(metadata)
+        # Unlike `Session.run`, it may return a variable's own memory, which the next step would change.
+        return [own.copy() if isinstance(own, np.ndarray) else own for own in results]
 
-    def _callable(self, wanted: CallableOptions) -> int:
-        """Unlike `Session.run`, a callable can be released. It is for one set of fetches, feeds and options."""
-        key, session = wanted.SerializeToString(deterministic=True), self.owner.session._session
+    def _executors_for(self, wanted: CallableOptions) -> _Executors:
+        """Those that hand out their partition graphs serve a single step, and are not kept."""
+        key = wanted.SerializeToString(deterministic=True)
         with self.owner.lock:
-            # One that hands out its partition graphs is made for a single step.
-            spent = (
-                [
-                    own
-                    for own in self._callables
-                    if own != key and CallableOptions.FromString(own).run_options.output_partition_graphs
-                ]
-                if key not in self._callables
-                else []
-            )
-            for old in {*spent, *list(self._callables)[:-_MOST_CALLABLES]} - {key}:
-                c_api.TF_SessionReleaseCallable(session, self._callables.pop(old))
-            if key not in self._callables:
+            if (found := self._executors.pop(key, None)) is None:
                 for tensor in self.connections:
                     wanted.tensor_connection.add(from_tensor=self.scope + tensor, to_tensor=tensor)
-                buffer = c_api.TF_NewBufferFromString(wanted.SerializeToString())
-                try:
-                    self._callables[key] = c_api.TF_SessionMakeCallable(session, buffer)
-                finally:
-                    c_api.TF_DeleteBuffer(buffer)
-            self._callables[key] = self._callables.pop(key)
-            return self._callables[key]
-
-    def release(self) -> None:
-        with self.owner.lock:
-            while self._callables:
-                c_api.TF_SessionReleaseCallable(self.owner.session._session, self._callables.popitem()[1])
+                found = _Executors(self.owner.session, wanted)
+            if not wanted.run_options.output_partition_graphs:
+                self._executors = dict([*self._executors.items(), (key, found)][-_MOST_EXECUTORS:])
+            return found
 
     def _take_scope_out(self, metadata: tf.RunMetadata) -> None:
         """A profiler looks for the names in the user's graph."""

@@ -105,8 +105,7 @@ class Question:
         """Those of the inputs, to plan for."""
         batch_size = self.job.limits.batch_size if self.model.mode == "train" or self.job.find_step else None
         given, is_strict = swap.shapes if swap else {}, self.on_host is None
-        known = reading.largest_shapes(self.step, self.seen, given, self.model.features, batch_size, is_strict)
-        return {name: shape for name, shape in known.items() if 0 not in shape}
+        return reading.largest_shapes(self.step, self.seen, given, self.model.features, batch_size, is_strict)
 
     def read(self, swap: SwapConfig | None) -> tuple[Read, list[Finding]]:
         """Prepares and reads the step. Raises ConfigError for what the user can put right."""
@@ -122,7 +121,12 @@ class Question:
             with contextlib.suppress(ConfigError):  # Such as for a convolution that is wider than 1.
                 return reading.read(step, ones | known, cards, (), limits), []
             return reading.read(step, {}, cards, (), limits), []
-        read = reading.read(step, known, cards, swap.exclude, limits)
+        try:
+            read = reading.read(step, known, cards, swap.exclude, limits)
+        except ConfigError as error:
+            if self.seen and known == self.seen:  # The batch itself is at fault, and a program may catch stock's error.
+                raise tf.errors.InvalidArgumentError(None, None, error.finding.message) from None
+            raise
         if stuck := _cannot_stream(read.reading.program, self.on_host or frozenset()):
             read = reading.read(self.preparation.on_host(step, stuck), known, cards, swap.exclude, limits)
         reading.require_input_shapes(self.step, read.context, known, self.model.features)
@@ -175,7 +179,7 @@ class Plan:
             return self.proven.applied.step
         if self.decision.action == "left_alone" and not _has_compiled_work(question):
             return question.prepared[frozenset(question.truths.items())]
-        return question.preparation.as_it_is(question.step)
+        return question.preparation.without_a_plan(question.step)
 
 
 def make_plan(question: Question) -> Plan:

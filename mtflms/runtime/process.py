@@ -22,14 +22,16 @@ Listener = TypeVar("Listener")
 
 @dataclass
 class Process:
-    """Attributes:
-    is_enabled: Whether every step that runs a model is planned. `swap` and `placement` serve where nothing else does.
-    watches_sessions: Whether any session may come to need a plan, and not only one on a graph that has a Job.
-    functions: The Limits for every function, if IBM's classes have asked for that. `models` has those for some.
-    version: It changes with each of the above.
-    report_dir: For steps that have no model_dir.
-    before_planning: They are told of each step that is about to be planned, and may raise.
-    training_hooks: Functions of an EstimatorSpec and the batch size. Each may return a hook for that training.
+    """The settings and listeners that hold for every Job.
+
+    Attributes:
+        is_enabled: Whether every step that runs a model is planned. `swap` and `placement` are the defaults.
+        watches_sessions: Whether any session may come to need a plan, and not only one on a graph that has a Job.
+        functions: The Limits for every function, if IBM's classes have asked for that. `models` has those for some.
+        version: It changes with each of the above.
+        report_dir: For steps that have no model_dir.
+        before_planning: They are told of each step that is about to be planned, and may raise.
+        training_hooks: Functions of an EstimatorSpec and the batch size. Each may return a hook for that training.
     """
 
     is_enabled: bool = False

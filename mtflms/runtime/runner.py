@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -26,7 +27,7 @@ _MOST_PLANS = 16
 
 
 class Installed(Protocol):
-    """A Step that is ready to run, with Grappler's rewriting off."""
+    """A Step that is ready to run, with Grappler's rewriting off. Its executors and constants are freed with it."""
 
     findings: Sequence[Finding]
 
@@ -35,9 +36,6 @@ class Installed(Protocol):
     ) -> list[Value]:
         """Runs the targets of `asked`, and returns its results. `values` are by feed."""
 
-    def release(self) -> None:
-        """Frees its executors, and with them its constants on the cards."""
-
 
 @dataclass(eq=False)
 class Run:
@@ -45,7 +43,7 @@ class Run:
 
     step: Step
     is_compiled: bool = False
-    served_by: dict[Plan, bool] = field(default_factory=dict)
+    served_by: WeakKeyDictionary[Plan, bool] = field(default_factory=WeakKeyDictionary)
     prepared: dict[frozenset[tuple[str, bool]], Step] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -113,9 +111,8 @@ class Runner:
         settings = self._job.settings
         for plan in [plan for plan in self._plans if plan.settings != settings] + self._plans[:-_MOST_PLANS]:
             self._drop(plan)
-        known = run.served_by
-        run.served_by = {p: known[p] if p in known else serving.serves_fetches(p, run.step) for p in self._plans}
-        return [plan for plan, serves in run.served_by.items() if serves]
+        run.served_by |= {p: serving.serves_fetches(p, run.step) for p in self._plans if p not in run.served_by}
+        return [plan for plan in self._plans if run.served_by[plan]]
 
     def _plan_for(self, run: Run, values: Mapping[str, Value]) -> Plan:
         truths = {name: bool(values[name]) for name in run.conditions if values[name].shape == ()}
@@ -153,5 +150,4 @@ class Runner:
     def _drop(self, plan: Plan) -> None:
         self._plans = [own for own in self._plans if own is not plan]
         self._meters.pop(plan, None)
-        if installed := self._installed.pop(plan, None):
-            installed.release()
+        self._installed.pop(plan, None)

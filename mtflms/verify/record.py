@@ -28,12 +28,14 @@ class Trial:
 
 @dataclass
 class Record:
-    """Attributes:
-    batches: A digest of each step's input.
-    variables: For each name: the `file` that holds its change over all steps, its `norm` and `sum` at the start, and
-        the `epsilon` of its type.
-    action: What mtflms did to the graph, as in a report.
-    error: The finding that ended the run, if one did.
+    """The losses, batches and changes of one side's steps.
+
+    Attributes:
+        batches: A digest of each step's input.
+        variables: For each name: the `file` that holds its change over all steps, its `norm` and `sum` at the start,
+            and the `epsilon` of its type.
+        action: What mtflms did to the graph, as in a report.
+        error: The finding that ended the run, if one did.
     """
 
     folder: str

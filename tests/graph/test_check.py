@@ -3,16 +3,18 @@
 import functools
 import random
 
+import pytest
 import tensorflow.compat.v1 as tf
 
 import mtflms
 from mtflms.graph.nodes import identity, producer, rewired
 from mtflms.graph.op_types import TO_CARD, TO_HOST
+from mtflms.graph.passes import identity_n
 from mtflms.pipeline import proof
 from mtflms.planner.bound_check import BrokenPlanError
 from mtflms.runtime.job import Job
 from tests.graph import models
-from tests.graph.child import Child
+from tests.graph.child import Child, refusal
 
 child = Child("256MiB")
 
@@ -38,7 +40,8 @@ def _wide():
     x = tf.ones([8, 512])
     for layer in range(6):
         x = tf.tanh(models.dense(x, 512, f"layer_{layer}"))
-    return [models.minimize(tf.reduce_mean(x))]
+    tf.summary.scalar("most", tf.reduce_max(x))
+    return [models.minimize(loss := tf.reduce_mean(x)), loss]
 
 
 STEPS = {
@@ -119,6 +122,21 @@ def other_attribute(nodes, repeats):
     return nodes | {product.name: product.with_attrs(transpose_b=True)}
 
 
+def added_attribute(nodes, repeats):
+    update = _first(nodes, lambda node: node.op == "ApplyMomentum")
+    return nodes | {update.name: update.with_attrs(use_more=True)}
+
+
+def variable_on_another_card(nodes, repeats):
+    weight = _first(nodes, lambda node: node.op == "VariableV2")
+    return nodes | {weight.name: weight._replace(device=weight.device.replace("GPU:0", "GPU:7"))}
+
+
+def summary_of_another_tensor(nodes, repeats):
+    summary, other = _first(nodes, lambda n: n.op == "ScalarSummary"), _first(nodes, lambda n: n.op == "Mean")
+    return nodes | {summary.name: summary._replace(inputs=(summary.inputs[0], other.output()))}
+
+
 def cycle(nodes, repeats):
     draw, update = _first(nodes, lambda n: n.op == "RandomUniform"), _first(nodes, lambda n: n.op == "ApplyMomentum")
     return nodes | {draw.name: draw.waiting_for(update.name)}
@@ -165,6 +183,9 @@ FAULTS = {
     broken_chain: ("swaps", "wait for its turn"),
     another_tensors_copy: ("swaps", "would read another value"),
     other_attribute: ("repeats", "would compute something else"),
+    added_attribute: ("swaps", "would compute something else"),
+    variable_on_another_card: ("swaps", "on another device"),
+    summary_of_another_tensor: ("state", "would read another value"),
     cycle: ("swaps", "would wait for itself"),
     update_behind_a_branch: ("branch", "under another condition"),
     overlapping_iterations: ("loop", "may overlap"),
@@ -196,6 +217,21 @@ def test_a_planted_fault_is_caught(planted):
     as_made, with_the_fault, expected = planted
     assert isinstance(as_made, int)
     assert expected in str(with_the_fault)
+
+
+@child.case
+def faulty_pass():
+    def without_updates(step):
+        return step.with_nodes(_without_edges(step.nodes, lambda first, then: first.op == "ApplyMomentum"))
+
+    with pytest.MonkeyPatch.context() as patch, models.behaviour(1), tf.Graph().as_default():
+        patch.setattr(identity_n, "split", without_updates)
+        return refusal(mtflms.rewrite, models.mlp(), mtflms.SwapConfig("10MiB"))
+
+
+def test_a_pass_that_loses_an_update_is_caught(faulty_pass):
+    assert faulty_pass["code"] == "plan_rejected"
+    assert "ApplyMomentum would not run" in faulty_pass["message"]
 
 
 @child.cases(STEPS)

@@ -7,11 +7,12 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import mtflms
+from mtflms.frontends import sessions
 from mtflms.runtime.job import Job
 from mtflms.runtime.process import PROCESS
 from tests import processes
 from tests.graph import models
-from tests.graph.child import Child
+from tests.graph.child import Child, refusal
 
 child = Child("256MiB")
 SWAP = mtflms.SwapConfig("10MiB", link_bandwidth="100MB/s")
@@ -119,6 +120,14 @@ def value_is_not_changed_by_later_steps(session, own):
     return [value.sum() for value in values]
 
 
+def empty_and_misshapen_feeds(session, own):
+    past, new = tf.placeholder(tf.float32, [None, None]), tf.placeholder(tf.float32, [None, 8])
+    total = tf.reduce_sum(tf.concat([past, new], 0) @ tf.trainable_variables()[0])
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        session.run(total, {past: np.ones((1, 3)), new: np.ones((1, 8))})
+    return [session.run(total, {past: np.ones((rows, 8)), new: np.ones((1, 8))}) for rows in (0, 5, 0)]
+
+
 def errors(session, own):
     checked = tf.check_numerics(tf.reduce_sum(own.points) / 0, "no number", name="checked")
     with pytest.raises(tf.errors.InvalidArgumentError, match="must feed a value for placeholder tensor 'points'"):
@@ -141,7 +150,7 @@ USES = {
         *(activation_with_the_step, activation_that_is_fed, default_that_is_fed, weight_that_is_fed, lone_gradient),
         *(by_name_and_nested, op_that_is_made_later, feed_that_is_not_needed, callables, partial_run, tensor_handle),
         *(sparse_and_strings, queue_and_threads, initializer_run_twice, value_is_not_changed_by_later_steps),
-        *(errors, trace),
+        *(empty_and_misshapen_feeds, errors, trace),
     )
 }
 
@@ -231,3 +240,36 @@ def evaluated():
 
 def test_an_estimator_plans_again_only_for_a_large_summary(evaluated):
     assert evaluated == ["train", "train", "eval", "infer"]
+
+
+def _count_before_each_batch(swap):
+    """Three steps, and what the session says of its graph. Nothing shows the size of a batch before it is taken."""
+    with tf.Graph().as_default() as graph:
+        job = Job.of(graph)
+        job.swaps, job.swap = True, swap
+        rows = tf.data.Dataset.from_generator(lambda: iter(np.ones((9, 2, 8), "f")), tf.float32, (None, 8))
+        iterator, count = tf.data.make_one_shot_iterator(rows), tf.Variable(0)
+        with tf.control_dependencies([count.assign_add(1)]):
+            step = models.dense(iterator.get_next(), 8, "layer")
+        with tf.Session(config=models.on_cards("0")) as session:
+            session.run(tf.global_variables_initializer())
+            for _ in range(3):
+                session.run(step)
+            return session.run(count), session._mtflms_runs.own is None
+
+
+@child.case
+def counted():
+    sessions.install()
+    given, off = mtflms.SwapConfig(shapes={"IteratorGetNext": [2, 8]}), mtflms.SwapConfig(enabled=False)
+    return refusal(_count_before_each_batch, SWAP), _count_before_each_batch(given), _count_before_each_batch(off)
+
+
+def test_what_a_batch_waits_for_is_never_done_twice(counted):
+    without_shapes, (with_shapes, _), _ = counted
+    assert without_shapes["code"] == "unknown_shape"
+    assert with_shapes == 3
+
+
+def test_with_swapping_off_the_session_is_stocks(counted):
+    assert counted[2] == [3, True]

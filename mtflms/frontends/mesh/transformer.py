@@ -20,21 +20,18 @@ from mtflms.gin_support import gin_checks, gin_loading, gin_state
 from mtflms.patches import Stock
 from mtflms.report.model import Mode
 from mtflms.runtime import failures, journal
+from mtflms.runtime.process import PROCESS
 
 if TYPE_CHECKING:
     from t5.models.mtf_model import MtfModel
     from tensorflow_estimator.python.estimator.estimator import Estimator
 
-# One for the process, as is `mtflms.enable`, whose latest call sets it.
-_placement: PlacementConfig | None = None
 # The configurable whose mesh `get_estimator` has to settle. None while it is settled already, or is an export's.
 _owner: contextvars.ContextVar[str | None] = contextvars.ContextVar("mesh_owner", default="utils.run")
 
 
-def install(placement: PlacementConfig | None = None) -> None:
-    """Patches Mesh TF and T5, now or when they are imported. With no `placement`, each run builds it from Gin."""
-    global _placement
-    _placement = placement
+def install() -> None:
+    """Patches Mesh TF and T5, now or when they are imported."""
     when_imported("mesh_tensorflow.transformer.utils", _patch_mesh_tf)
     when_imported("t5.models.mtf_model", _patch_t5)
 
@@ -97,7 +94,7 @@ def _run_with_mesh(stock: Stock, *args: Any, **kwargs: Any) -> object:
     for name in ("batch_size", "sequence_length", "layout_rules", "mesh_devices", "model_type"):
         arguments[name] = gin_state.evaluated(arguments[name])
     with _reported(arguments["model_dir"], report_mode(arguments["mode"])):
-        mesh = mesh_choice.settle_for_run(arguments, given, _placement or PlacementConfig())
+        mesh = mesh_choice.settle_for_run(arguments, given, PROCESS.placement or PlacementConfig())
     # Bound as well as passed: Gin evaluates a binding even if the caller overrides it, and saves only bindings.
     settled = {"mesh_shape": mesh.shape_text, "mesh_devices": list(mesh.devices)}
     call.arguments.update({name: value for name, value in settled.items() if name in given})
@@ -113,7 +110,7 @@ def _get_estimator_with_mesh(stock: Stock, *args: Any, **kwargs: Any) -> Estimat
     call = inspect.signature(patches.MESH_GET_ESTIMATOR.stock).bind(*args, **kwargs)
     call.apply_defaults()
     if (owner := _owner.get()) and not call.arguments["use_tpu"]:
-        mesh = mesh_choice.settle(call.arguments, owner, _placement or PlacementConfig())
+        mesh = mesh_choice.settle(call.arguments, owner, PROCESS.placement or PlacementConfig())
         call.arguments.update(mesh_shape=mtf.convert_to_shape(mesh.shape_text), mesh_devices=list(mesh.devices))
     return stock(**call.arguments)
 

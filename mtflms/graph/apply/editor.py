@@ -13,10 +13,12 @@ from mtflms.graph.step import Step
 
 
 class Editor:
-    """Attributes:
-    edges: The control edges to add, as (first, then, what `gate` needs for their loop).
-    chains: The nodes that they put in a row, for each card and loop. A loop is named by one of its Exits.
-    repeats: The original of each node that is made again.
+    """A step's nodes, open to change, and what has been added to them so far.
+
+    Attributes:
+        edges: The control edges to add, as (first, then, what `gate` needs for their loop).
+        chains: The nodes that they put in a row, for each card and loop. A loop is named by one of its Exits.
+        repeats: The original of each node that is made again.
     """
 
     def __init__(self, step: Step) -> None:

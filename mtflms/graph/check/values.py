@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tensorflow.python.eager.context import anonymous_name
@@ -10,6 +10,7 @@ from tensorflow.python.eager.context import anonymous_name
 from mtflms.graph.control_flow import Conditions
 from mtflms.graph.nodes import Node, Nodes, port, producer
 from mtflms.graph.op_types import TO_CARD, TO_HOST, is_pure, written_inputs
+from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
 from mtflms.planner.bound_check import BrokenPlanError
 
@@ -34,11 +35,18 @@ class Match(NamedTuple):
     write_backs: list[str]
 
 
+def require_all_run(step: Step, later: Step, matters: Callable[[str], bool]) -> None:
+    """Raises BrokenPlanError if an op of a type that matters has been lost on the way from one step to the other."""
+    if lost := next((n for n, node in step.running.items() if n not in later.running and matters(node.op)), None):
+        raise BrokenPlanError(f"{lost} would not run")
+
+
 def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
     """Raises BrokenPlanError."""
-    old, new = step.running, final.running
-    if lost := next((name for name, node in old.items() if name not in new and not is_pure(node.op)), None):
-        raise BrokenPlanError(f"{lost} would not run")
+    old, new = step.nodes, final.nodes
+    if (step.targets, step.results, step.extras) != (final.targets, final.results, final.extras):
+        raise BrokenPlanError("the step would return something else")
+    require_all_run(step, final, lambda op_type: not is_pure(op_type))
     found = Match({}, {}, {}, [])
     fill_of = {producer(n.inputs[0]): n for name, n in new.items() if name not in old and n.op in _ASSIGNS}
     changed: dict[str, tuple[str, int]] = {}  # For a scratch variable, who changes it.
@@ -91,12 +99,14 @@ def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
 def _require_alike(node: Node, original: Node, values: tuple[str, ...]) -> None:
     if node.name != original.name and not is_pure(node.op):
         raise BrokenPlanError(f"{original.name} may give another value when it runs again")
-    attrs = (name for name in original.attrs if name[0] != "_" and name != "parallel_iterations")
+    attrs = (name for name in {*original.attrs, *node.attrs} if name[0] != "_" and name != "parallel_iterations")
     is_same = all(
         node.attrs[name] is original.attrs[name] or node.attrs[name] == original.attrs[name] for name in attrs
     )
     if node.op != original.op or not is_same:
         raise BrokenPlanError(f"{node.name} would compute something else")
+    if node.name == original.name and node.device not in (original.device, host_of(original.device)):
+        raise BrokenPlanError(f"{node.name} would be on another device")
     if values != original.inputs:
         raise BrokenPlanError(f"{node.name} would read another value")
     if missing := set(original.after).difference(node.after):

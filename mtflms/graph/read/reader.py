@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from tensorflow.python.eager.context import anonymous_name
 from mtflms.graph.ibm_options import Limits
 from mtflms.graph.kernels import gpu_kernel
 from mtflms.graph.nodes import Node, Shape, behind, port, producer
-from mtflms.graph.op_types import MERGES, has_effect, is_collective, is_pure, written_inputs
+from mtflms.graph.op_types import GIVERS, MERGES, TAKERS, has_effect, is_collective, is_pure, written_inputs
 from mtflms.graph.placer import card_named
 from mtflms.graph.read.convolutions import Backend
 from mtflms.graph.read.op_costs import Operand, viewed_input, work_of
@@ -72,6 +73,14 @@ class Context:
     def card_of(self, node: Node) -> int:
         card = card_named(node.device, self.cards)
         return HOST if card is None else card
+
+    def may_block(self, node: Node) -> bool:
+        """Whether it may wait, through no edge, for another rank or another op of the step. See Note [Collectives]."""
+        return is_collective(node.op) or (node.op.startswith(GIVERS + TAKERS) and self._gives)
+
+    @functools.cached_property
+    def _gives(self) -> bool:
+        return any(node.op.startswith(GIVERS) for node in self.step.running.values())
 
 
 def aligned(size_bytes: int) -> int:
@@ -186,6 +195,7 @@ class Builder:
             self.add_tensor(node.output(at), specs[at].dtype, outputs[at], cards[at], **fields)
             for at in range(len(specs))
         ]
+        may_block = context.may_block(node)
         op = Op(
             node.name,
             node.op,
@@ -195,11 +205,11 @@ class Builder:
             self.awaited_by(node),
             Work() if is_collective(node.op) else work,  # It takes none of a card's time, and is no work on the CPU.
             tuple(map(aligned, filter(None, scratch))),
-            orderable=node.name not in self.unordered and not node.op.startswith(_UNORDERED),
+            orderable=node.name not in self.unordered and not (node.op.startswith(_UNORDERED) or may_block),
             pure=is_pure(node.op) and node.op not in _NEVER_TWICE and not is_collective(node.op),
             writes=writes,
             has_effect=has_effect(node.op),
-            is_collective=is_collective(node.op),
+            is_collective=may_block,
         )
         self.add_op(op, Site(node.name), node.name)
 
