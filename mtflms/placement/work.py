@@ -80,7 +80,7 @@ def _items(program: Program, trips: int, ran_on: Mapping[str, int | None]) -> It
         elif op.type != RECEIVE and op.work.kind != "free":
             card = ran_on.get(op.name)
             updated = sum(program.tensors[variable].bytes for variable in op.writes)
-            flops = 0.0 if is_input[-1] else trips * op.work.amount
+            flops = 0.0 if is_input[-1] or not op.work.touched_bytes else trips * op.work.amount
             yield _Item(op, op.card if card is None else card, flops, trips * op.work.touched_bytes, updated)
 
 
