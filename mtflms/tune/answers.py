@@ -69,7 +69,7 @@ def rows(answer: Answer) -> Iterator[tuple[str, str]]:
     needs = format_size(device.unswapped_peak_bytes or 0)
     yield "without mtflms", f"{_STOCK[answer.stock_fits]}: it needs {needs}{overlap}"
     yield "  which is", _parts(fill.unswapped, device.resident_bytes)
-    if device.timing is None:
+    if answer.lower_bound is None:
         is_off = answer.report.action == "disabled"
         yield "with mtflms", "the same, since the command switches swapping off" if is_off else "does not fit"
     else:
@@ -78,7 +78,8 @@ def rows(answer: Answer) -> Iterator[tuple[str, str]]:
         yield "with mtflms", f"{verdict}: it peaks at {peak} of {budget}"
         yield "  which is", _parts(fill.planned, forecast.resident_bytes)
         yield "  moves", phrases.moves(device)
-        yield "  link", phrases.link(device.timing)
+        if device.timing:
+            yield "  link", phrases.link(device.timing)
         yield "host memory", f"{format_size(forecast.host_bytes)}, with the pinned pool's growth and a checkpoint"
         yield "slowdown", f"{forecast.slowdown:.2f}x (lower bound {answer.lower_bound:.2f}x)"
         yield "step time", outcome_text(dataclasses.replace(forecast, refusal=None))

@@ -48,7 +48,7 @@ def test_mesh_bert_has_its_variables_on_the_cards(folder, cards):
     (folder / "bert_config.json").write_text(json.dumps(config))
     flags = [*PRETRAINING, "--input_train_files=records", "--input_eval_files=records", "--mode=train_and_eval"]
     flags += [f"--mesh_shape=batch:{cards}", f"--train_batch_size={16 * cards}", "--max_eval_steps=1"]
-    sizes = ",".join(["22MiB"] * cards)
+    sizes = ",".join(["20MiB"] * cards)
     done = processes.run_mtflms("run", "-m", "mesh_tensorflow.bert.run_pretraining", *flags, cards=sizes, cwd=folder)
     done.expect(0)
     bert_files.assert_swapped(folder / "out", cards)
