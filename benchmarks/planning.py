@@ -139,7 +139,7 @@ def _step_seconds(command: list[str], on_cards: dict[str, Any]) -> float:
 
         import tensorflow.compat.v1 as tf
 
-        from mtflms.frontends.estimator import EXTRA_TRAINING_HOOKS
+        from mtflms.runtime.process import PROCESS
 
         class Hook(tf.train.SessionRunHook):
             def before_run(self, run_context: Any) -> None:
@@ -148,7 +148,7 @@ def _step_seconds(command: list[str], on_cards: dict[str, Any]) -> float:
             def after_run(self, run_context: Any, run_values: Any) -> None:
                 print(time.perf_counter() - self.started)
 
-        EXTRA_TRAINING_HOOKS.append(lambda spec, batch_size: Hook())
+        PROCESS.training_hooks.append(lambda spec, batch_size: Hook())
 
     with tempfile.TemporaryDirectory() as folder:
         done = mtflms(*command, "--gin_param=run.train_steps=7", f"--model_dir={folder}", before=time_steps, **on_cards)
@@ -191,9 +191,9 @@ def plan_costs() -> Iterator[list[str]]:
     """CPU time after the imports, for T5-base at a batch of 128. The build is `mtflms t5`, ended when its graph is."""
 
     def stop_when_built() -> None:
-        from mtflms.frontends.estimator import EXTRA_TRAINING_HOOKS
+        from mtflms.runtime.process import PROCESS
 
-        EXTRA_TRAINING_HOOKS.append(lambda spec, batch_size: sys.exit(0))
+        PROCESS.training_hooks.append(lambda spec, batch_size: sys.exit(0))
 
     forked.start()
     demo_task.write(Path.cwd())

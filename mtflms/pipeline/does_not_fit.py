@@ -9,7 +9,7 @@ from mtflms.findings import gin_flag
 from mtflms.graph.ibm_options import Limits
 from mtflms.pipeline.model_facts import ModelFacts
 from mtflms.planner.planner import NoRoomError
-from mtflms.units import format_size, size_to_paste
+from mtflms.units import MIB, format_size, size_to_paste
 
 
 def refusal(
@@ -25,8 +25,9 @@ def refusal(
     state, op = format_size(error.resident_bytes), f"{error.op} needs {format_size(error.op_bytes)} at once"
     cause = f"The variables take {state}, and {op}" if by_state else f"{op}, beside {state} of variables"
     smallest = gin_flag("SwapConfig.budget", size_to_paste(error.needed_bytes))
-    if error.needed_bytes > card.limit_bytes:
-        smallest += f" (on a larger card: TensorFlow can use {format_size(card.limit_bytes)} of this one)"
+    if error.needed_bytes > card.limit_bytes - card.taken_bytes:
+        taken = f", and other parts of the program hold {format_size(card.taken_bytes)}" * (card.taken_bytes >= MIB)
+        smallest += f" (on a larger card: TensorFlow can use {format_size(card.limit_bytes)} of this one{taken})"
     way = _way_to_need_less(by_state, swap, model, variables_exist)
     if limits.restricting_arguments:
         way = f"let everything move: take {' and '.join(limits.restricting_arguments)} out of the script."

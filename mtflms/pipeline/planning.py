@@ -11,6 +11,7 @@ from mtflms.config import SwapConfig
 from mtflms.devices.cards import Card
 from mtflms.planner import fit
 from mtflms.planner.costs import ASSUMED_ROOFLINE, Costs, Roofline
+from mtflms.planner.planner import NoRoomError
 from mtflms.planner.program import NONE, Program
 from mtflms.planner.search import Room
 from mtflms.report import describe
@@ -72,9 +73,16 @@ def decide(program: Program, hardware: Hardware, swap: SwapConfig | None, on_hos
         return Decision("not_planned")
     if not swap.enabled:
         return Decision("disabled")
-    if not on_host and fit.fits_in_any_order(program, hardware.budgets(swap), hardware.margin_share):
+    budgets = hardware.budgets(swap)
+    in_pieces = {card: budget - fit.largest_bytes(program, card) for card, budget in budgets.items()}
+    if not on_host and fit.fits_in_any_order(program, in_pieces, hardware.margin_share):
         return Decision("left_alone")
-    fitted = fit.fit(program, hardware.rooms(swap), hardware.margin_share, swap.offload_state, on_host)
+    try:
+        fitted = fit.fit(program, hardware.rooms(swap), hardware.margin_share, swap.offload_state, on_host)
+    except NoRoomError:
+        if on_host or not fit.fits_in_any_order(program, budgets, hardware.margin_share):
+            raise
+        return Decision("left_alone")  # Free memory may turn out to be in pieces, but no more so than in stock.
     traffic = [fitted.plan.traffic(card) for card in hardware.cards]
     moves = fitted.on_host or any(own.to_host_bytes or own.recomputed_bytes for own in traffic)
     return Decision("rewritten" if moves else "ordered", fitted)

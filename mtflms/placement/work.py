@@ -89,6 +89,7 @@ def _blame(lead: str, item: _Item, step: Step) -> Finding:
     op = step.culprits.get(node.name, node)
     dragged = "" if op.name == node.name else f"{node.name} must share its device with "
     subject = f"{dragged}{op.name} ({op.op}, in scope {layer_of(op.name)!r}{_made_at(step.source_op(op.name))})"
+    subject += ", which" * bool(dragged)
     if gpu_kernel(op) is None:
         types = sorted({op.dtype(name).name for name, value in op.attrs.items() if value.type})
         if has_any_gpu_kernel(op.op):

@@ -37,6 +37,12 @@ def fits_in_any_order(program: Program, budgets: Mapping[int, int], margin_share
     return all(worst_order_bytes(program, card) <= share * budget for card, budget in budgets.items())
 
 
+def largest_bytes(program: Program, card: int) -> int:
+    """The largest tensor that the step makes on a card."""
+    made = (own.tensors[tensor] for own, op, _ in program.all_ops() for tensor in op.outputs)
+    return max((own.bytes for own in made if own.card == card and own.role == "value"), default=0)
+
+
 def fit(
     program: Program,
     budgets: Mapping[int, Room],

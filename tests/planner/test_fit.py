@@ -5,13 +5,16 @@ import random
 
 import pytest
 
+from mtflms.config import SwapConfig
+from mtflms.devices.cards import Card
+from mtflms.pipeline.planning import Hardware, decide
 from mtflms.planner.estimates import stock_profile, worst_order_bytes
 from mtflms.planner.fit import fit
 from mtflms.planner.planner import NoRoomError
 from mtflms.units import MIB
 from tests.planner.edited import check
 from tests.planner.executor import Graph
-from tests.planner.programs import ROOFLINE, perceptron, random_program, renamed, rooms
+from tests.planner.programs import ROOFLINE, Builder, costs, perceptron, random_program, renamed, rooms
 
 SEEDS = range(120)
 
@@ -140,3 +143,14 @@ def test_even_a_little_state_moves_when_its_room_mends_a_very_slow_plan():
     kept, moved = (fit(program, budgets, offload_state=may).plan.cards[0].simulation.seconds for may in (False, True))
     assert program.resident_bytes(0) < 0.1 * budgets[0].card_bytes
     assert moved < 0.6 * kept
+
+
+def test_a_step_is_left_alone_with_its_largest_tensor_to_spare_or_where_no_plan_has_room():
+    builder = Builder()
+    program = builder.finish(results=[builder.op(builder.op(size=10 * MIB), size=10 * MIB, flops=1e9)])
+
+    def action(mib):
+        hardware = Hardware({0: Card("GPU:0", mib * MIB)}, lambda: [costs()], lambda card: 1e12)
+        return decide(program, hardware, SwapConfig(), None).action
+
+    assert list(map(action, (25, 31, 40))) == ["left_alone", "ordered", "left_alone"]

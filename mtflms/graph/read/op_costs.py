@@ -134,8 +134,7 @@ def _einsum(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -
     contracted = [label for label in size if label not in result and all(label in term for term in terms)]
 
     def needs_transpose(term: str, *orders: list[str]) -> bool:
-        own = [label for label in term if size[label] != 1]
-        return all(own != [label for label in order if size[label] != 1] for order in orders)
+        return list(term) not in orders  # Unlike Transpose, it copies even if only axes of length 1 move.
 
     frees = [[label for label in size if label in term and label in result and label not in batch] for term in terms]
     copies = [
