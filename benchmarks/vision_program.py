@@ -17,11 +17,10 @@ from mtflms.units import MIB
 
 STEPS = 2
 RATE = 1e-3
-SESSION_BATCH = 20
 
 
 def resnet50(keras: Any) -> tuple[Any, tuple[int, ...]]:
-    return keras.applications.ResNet50(weights=None, classes=15), (16,)
+    return keras.applications.ResNet50(weights=None, classes=15), (20,)
 
 
 def unet(keras: Any) -> tuple[Any, tuple[int, ...]]:
@@ -78,13 +77,11 @@ def train(name: str, interface: str) -> list[float]:
 
         callbacks.append(LMSKerasCallback() if interface == "callback_1" else LMS())
     model, label_shape = {"resnet50": resnet50, "unet": unet}[name](tf.keras)
-    if is_session := interface in ("hook", "run", "stock_session"):
-        label_shape = (SESSION_BATCH,)
     random = np.random.default_rng(0)
     weights = [_initial(variable, random) for variable in model.weights]
     images = random.standard_normal((label_shape[0], *model.input_shape[1:]), np.float32)
     batch = images, random.integers(0, model.output_shape[-1], label_shape)
-    if is_session:
+    if interface in ("hook", "run", "stock_session"):
         return in_a_session(tf.compat.v1, model, batch, weights, interface)
     model.set_weights(weights)
     model.compile(tf.keras.optimizers.legacy.SGD(RATE), "sparse_categorical_crossentropy")
