@@ -84,10 +84,11 @@ def _init(
     session = Session(tf.compat.as_str(target or ""), options.with_exact_chunks(config) if may_swap else config)
     if job.find_step:
         declare(job, session)
-    swap = job.settings.swap_for([])
-    is_stock = not swap.enabled if swap else not may_swap
     if job.declared:
         is_stock = job.declared.decision.action in ("disabled", "not_planned")
+    else:
+        swap = job.settings.swap_for([])
+        is_stock = not (swap.enabled if swap else may_swap)
     if is_stock or not (session.target or cards.visible_count(config)) or cards.imagined():
         stock(self, target, graph, session.config)
         own = None

@@ -199,15 +199,17 @@ class Graft:
         return [own.copy() if isinstance(own, np.ndarray) else own for own in results]
 
     def _executors_for(self, wanted: CallableOptions) -> _Executors:
-        """Those that hand out their partition graphs serve a single step, and are not kept."""
+        """Those that hand out their partition graphs mostly serve one step, so they go when others are built."""
         key = wanted.SerializeToString(deterministic=True)
         with self.owner.lock:
             if (found := self._executors.pop(key, None)) is None:
+                asks = {own: CallableOptions.FromString(own).run_options for own in self._executors}
+                kept = [own for own in asks if not asks[own].output_partition_graphs][1 - _MOST_EXECUTORS :]
+                self._executors = {own: self._executors[own] for own in kept}
                 for tensor in self.connections:
                     wanted.tensor_connection.add(from_tensor=self.scope + tensor, to_tensor=tensor)
                 found = _Executors(self.owner.session, wanted)
-            if not wanted.run_options.output_partition_graphs:
-                self._executors = dict([*self._executors.items(), (key, found)][-_MOST_EXECUTORS:])
+            self._executors[key] = found
             return found
 
     def _take_scope_out(self, metadata: tf.RunMetadata) -> None:

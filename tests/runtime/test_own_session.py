@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 import mtflms
 from mtflms.frontends import sessions
+from mtflms.runtime import own_session
 from mtflms.runtime.job import Job
 from mtflms.runtime.process import PROCESS
 from tests import processes
@@ -273,3 +274,24 @@ def test_what_a_batch_waits_for_is_never_done_twice(counted):
 
 def test_with_swapping_off_the_session_is_stocks(counted):
     assert counted[2] == [3, True]
+
+
+@child.case
+def profiled():
+    """How many executors have been built after each of four runs that all ask for their partition graphs."""
+    built, counts, config = [], [], models.on_cards("0")
+    make = own_session._Executors
+    with pytest.MonkeyPatch.context() as patch, models.behaviour(1), tf.Graph().as_default():
+        fetches, initializer = models.mlp(), tf.global_variables_initializer()
+        mtflms.rewrite(fetches, SWAP, session_config=config)
+        with tf.Session(config=config) as session:
+            session.run(initializer)
+            patch.setattr(own_session, "_Executors", lambda *args: built.append(1) or make(*args))
+            for _ in range(4):
+                session.run(fetches, None, tf.RunOptions(output_partition_graphs=True), tf.RunMetadata())
+                counts.append(len(built))
+    return counts
+
+
+def test_a_run_that_is_repeated_builds_its_executors_once(profiled):
+    assert profiled == [1, 1, 1, 1]

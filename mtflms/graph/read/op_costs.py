@@ -132,17 +132,13 @@ def _einsum(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -
     }
     batch = [label for label in size if label in result and all(label in term for term in terms)]
     contracted = [label for label in size if label not in result and all(label in term for term in terms)]
-
-    def needs_transpose(term: str, *orders: list[str]) -> bool:
-        return list(term) not in orders  # Unlike Transpose, it copies even if only axes of length 1 move.
-
     frees = [[label for label in size if label in term and label in result and label not in batch] for term in terms]
-    copies = [
+    copies = [  # Unlike Transpose, it copies even if only axes of length 1 move.
         operand.bytes
         for term, operand, free in zip(terms, inputs, frees, strict=True)
-        if needs_transpose(term, batch + free + contracted, batch + contracted + free)
+        if list(term) not in (batch + free + contracted, batch + contracted + free)
     ]
-    if needs_transpose(result, batch + [label for free in frees for label in free]):
+    if list(result) != batch + [label for free in frees for label in free]:
         copies.append(outputs[0].bytes)
     kind = "batch_matmul" if math.prod(size[label] for label in batch) > 1 else "matmul"
     return kind if len(terms) == 2 else "reduce", len(terms) * math.prod(size.values()), sum(copies), tuple(copies)
