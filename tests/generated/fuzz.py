@@ -43,7 +43,7 @@ def train(runs, path):
 
 
 def runs_of(seeds, count):
-    """Each program goes through `rewrite`, which finds its budget soonest, and the others take turns."""
+    """Each program goes through `rewrite`, and the others take turns."""
     first, *others = WAYS
     return [
         (seed, way) for seed in seeds for way in (first, *(others[(seed + n) % len(others)] for n in range(count - 1)))
@@ -55,6 +55,7 @@ def summary(outcomes):
     lines = [f"{len({row['seed'] for row in rows})} programs, {len(rows)} runs"]
     for name, values in {
         **{way: [row["verdict"] for row in rows if row["way"] == way] for way in WAYS},
+        "on half": [f"{'yes' if row['on half'] else 'no'}" for row in rows if row.get("on half") is not None],
         "plans": [word for row in rows for word in row.get("plan", ())],
         "findings": [code for row in rows for code in row.get("findings", ())],
     }.items():
@@ -92,7 +93,7 @@ def main():
     outcomes = {run: outcomes[run] for run in runs}
     failed = [row for row in outcomes.values() if row["verdict"] != "same"]
     for row in failed:
-        print(f"\nseed {row['seed']}, through {row['way']}: {row['verdict']}\n{row['detail']}")
+        print(f"\nseed {row['seed']}, through {row['way']}: {row['verdict']} {row.get('bytes', '')}\n{row['detail']}")
     print(summary(outcomes))
     return int(bool(failed))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import functools
 import gc
 import io
 import json
@@ -13,6 +12,7 @@ import traceback
 import numpy as np
 
 import mtflms
+from mtflms import softgpu
 from mtflms.runtime import journal
 from tests.generated import recipes
 from tests.generated.ways import WAYS, Budget
@@ -40,11 +40,22 @@ def differences(ours, stock):
     return sorted(found)
 
 
-def judge(recipe, way, stock, budget):
-    earlier = journal.latest()
+def _measured(train, recipe, budget):
+    """The peak is that of the whole run, with its first values."""
+    gc.collect()  # What the last run left on the card would be taken off this one's budget.
+    softgpu.reset()
+    left_bytes = (softgpu.stats() and softgpu.stats().bytes_in_use) or 0
+    run = train(recipe, budget)
+    run.peak_bytes = softgpu.stats().peak_bytes - left_bytes
+    return run
+
+
+def judge(recipe, way, stock):
+    earlier, starts_at_half = journal.latest(), way == "rewrite" or recipe.seed % 2 == 1
+    budget = Budget(recipe, stock.peak_bytes, starts_at_half)
     try:
         with contextlib.redirect_stderr(io.StringIO()):
-            ours = budget.raised_until(lambda: WAYS[way][0](recipe, budget))
+            ours = budget.raised_until(lambda: _measured(WAYS[way][0], recipe, budget))
     except mtflms.MtflmsError as error:
         return {"verdict": "refused", "detail": str(error)}
     report, wrong = journal.latest(), differences(ours, stock)
@@ -52,8 +63,10 @@ def judge(recipe, way, stock, budget):
     device = report.devices[0]
     moved = {"swaps": device.to_host_bytes, "recomputes": device.recomputed_bytes, "state": device.host_state_bytes}
     return {
-        "verdict": "wrong" if wrong else "same",
-        "detail": "\n".join(wrong[:6]),
+        "verdict": "wrong" if wrong else "over budget" if ours.peak_bytes > budget.bytes else "same",
+        "detail": "\n".join(wrong[:6]) or budget.refusal,
+        "bytes": {"stock": stock.peak_bytes, "budget": budget.bytes, "peak": ours.peak_bytes},
+        "on half": not budget.refusal if starts_at_half else None,
         "plan": [report.action, *(name for name, size in moved.items() if size)],
         "findings": sorted({finding.code for finding in report.findings}),
     }
@@ -71,22 +84,21 @@ def run_all(runs, path):
 
         note({"verdict": "crashed", "detail": "The process died, or hung."})
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-        gc.collect()  # What the last run left on the card would be taken off this one's budget.
         try:
             note(action(recipes.draw(seed), way))
         except Exception:
             note({"verdict": "crashed", "detail": traceback.format_exc(limit=-6)[:3000]})
         faulthandler.cancel_dump_traceback_later()
 
-    stock, budgets = {}, functools.cache(Budget)
+    stock = {}
 
     def train_stock(recipe, way):
         if (key := (recipe.seed, WAYS[way][1])) not in stock:
-            stock[key] = WAYS[way][1](recipe, None)
+            stock[key] = _measured(WAYS[way][1], recipe, None)
         return {"verdict": "waiting"}
 
     def train_ours(recipe, way):
-        return judge(recipe, way, stock[recipe.seed, WAYS[way][1]], budgets(recipe))
+        return judge(recipe, way, stock[recipe.seed, WAYS[way][1]])
 
     for seed, way in runs:  # Before mtflms has patched anything.
         attempt(seed, way, train_stock)

@@ -32,13 +32,18 @@ class Run:
     last: dict = field(default_factory=dict)
     results: dict = field(default_factory=dict)
     has_summaries: bool = True  # An Estimator fetches them in steps of its own choosing.
+    peak_bytes: int = 0
 
 
 class Budget:
-    """Little more than the smallest that a refusal names, so that the step needs a plan."""
+    """Half of stock's peak, or else little more than the smallest that a refusal names.
 
-    def __init__(self, recipe):
-        self._recipe, self.bytes = recipe, MIB
+    Stock's own peak is tried before anything larger, and may not be refused.
+    """
+
+    def __init__(self, recipe, stock_bytes, starts_at_half):
+        self._recipe, self._stock_bytes, self.refusal = recipe, stock_bytes, ""
+        self.bytes = stock_bytes // 2 if starts_at_half else min(MIB, stock_bytes)
 
     def swap(self, points=None):
         """A way in that does not see the batches needs the largest shape of the input `points`."""
@@ -54,9 +59,11 @@ class Budget:
                 return fits()
             except mtflms.DoesNotFitError as error:
                 smallest = re.search(r"budget='(\d+)MiB'", str(error))
-                if not smallest or not self.bytes < int(smallest[1]) * MIB <= _MOST_MIB * MIB:
+                if not smallest or not self.bytes < min(int(smallest[1]) * MIB, self._stock_bytes):
                     raise
-                self.bytes = int(min(int(smallest[1]) * self._recipe.room, _MOST_MIB) * MIB)
+                self.bytes, self.refusal = int(min(int(smallest[1]) * self._recipe.room, _MOST_MIB) * MIB), str(error)
+                if int(smallest[1]) * MIB > self._stock_bytes:
+                    self.bytes = self._stock_bytes
 
 
 def _specs(recipe):
