@@ -29,7 +29,8 @@ class Patch:
         owner = pkgutil.resolve_name(self._owner)
         if "stock" in vars(self):  # Importing the owner has itself added a wrapper, through `when_imported`.
             return self.stock
-        stock = getattr(owner, self._name)
+        found = getattr(owner, self._name)
+        stock = found.__get__ if isinstance(found, property) else found
 
         @functools.wraps(stock)
         def patched(*args: Any, **kwargs: Any) -> Any:
@@ -38,7 +39,7 @@ class Patch:
                 call = functools.partial(wrapper, call)
             return call(*args, **kwargs)
 
-        setattr(owner, self._name, patched)
+        setattr(owner, self._name, property(patched) if isinstance(found, property) else patched)
         return stock
 
     def add(self, wrapper: Wrapper) -> None:
@@ -69,6 +70,22 @@ SESSION_CALLABLE_FROM_OPTIONS = Patch(_SESSION, "_make_callable_from_options")
 SESSION_PARTIAL_RUN_SETUP = Patch(_SESSION, "partial_run_setup")
 FUNCTION_CALL = Patch("tensorflow.python.eager.polymorphic_function.concrete_function:ConcreteFunction", "_call_flat")
 TAPE_GRADIENT = Patch("tensorflow.python.eager.backprop:GradientTape", "gradient")
+
+# Eager variables, which may be made on the host.
+_VARIABLES = "tensorflow.python.ops.resource_variable_ops"
+VARIABLE_INIT = Patch(f"{_VARIABLES}:ResourceVariable", "_init_from_args")
+VARIABLE_HANDLE = Patch(_VARIABLES, "_variable_handle_from_shape_and_dtype")
+VARIABLE_DEVICE = Patch(f"{_VARIABLES}:BaseResourceVariable", "device")
+VARIABLE_ACCESSES = [Patch(f"{_VARIABLES}:BaseResourceVariable", name) for name in ("read_value", "assign")]
+COLOCATE_WITH = Patch("tensorflow.python.framework.ops", "_colocate_with_for_gradient")
+
+# Keras's loops over several steps. Keras 2 has two names, and only one of Keras 2 and 3 is called `keras`.
+KERAS_2_FUNCTIONS = {
+    module: {mode: Patch(f"{module}:Model", f"make_{mode}_function") for mode in ("train", "test", "predict")}
+    for module in ("keras.src.engine.training", "tf_keras.src.engine.training")
+}
+KERAS_3_TRAINER = "keras.src.backend.tensorflow.trainer"
+KERAS_3_FUNCTION = Patch(f"{KERAS_3_TRAINER}:TensorFlowTrainer", "_make_function")
 
 # Estimators.
 _ESTIMATOR = "tensorflow_estimator.python.estimator.estimator:Estimator"

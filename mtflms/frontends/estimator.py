@@ -5,10 +5,13 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.autograph.core.ag_ctx import control_status_ctx
+from tensorflow.python.autograph.impl.api import autograph_artifact, tf_convert
 from tensorflow.python.util.function_utils import fn_args
 from tensorflow_estimator.python.estimator.estimator import Estimator
 
@@ -76,14 +79,17 @@ def _wrap(model_fn: ModelFn, swap: SwapConfig | None, placement: PlacementConfig
     def wrapped(*args: Any, **kwargs: Any) -> tf.estimator.EstimatorSpec:
         given = dict(zip(names, args, strict=False)) | kwargs
         caller = calling_estimator()
+        # A strategy has AutoGraph convert the model_fn. That goes past this function, to the program's own.
+        call = tf_convert(model_fn, control_status_ctx(), False) if tf.distribute.has_strategy() else model_fn
         if caller.is_export or _is_on_tpu(caller, given.get("params")):
-            return model_fn(*args, **kwargs)
+            return call(*args, **kwargs)
         if tf.distribute.has_strategy() and not (own_swap or SwapConfig()).enabled:
-            return model_fn(*args, **kwargs)
+            return call(*args, **kwargs)
         strategies.refuse()
         job = Job.of(tf.get_default_graph())
-        is_outermost = not job.swaps
+        is_outermost = not job.swaps or bool(job.replicas and threading.current_thread() not in job.replicas)
         job.swaps = True
+        job.replicas |= {threading.current_thread()} if is_outermost else set()
         # Other ranks would go on waiting in the step that failed here, and a cluster keeps the old plan's variables.
         job.is_wrapped = ranks.place().size == 1 and not (caller.estimator and caller.estimator.config.master)
         # An outer wrapper runs first. It keeps what it was given, unless it only supplies defaults.
@@ -91,7 +97,7 @@ def _wrap(model_fn: ModelFn, swap: SwapConfig | None, placement: PlacementConfig
             job.swap, job.placement = job.swap or own_swap, job.placement or own_placement
         if is_outermost:
             _require_a_card(job.placement or own_placement, caller, given.get("mode", "train"))
-        spec = model_fn(*args, **kwargs)
+        spec = call(*args, **kwargs)
         job.swap, job.placement = job.swap or own_swap, job.placement or own_placement
         if not is_outermost or getattr(spec, "mode", None) not in _HOOKS_FIELD:
             return spec  # Estimator has its own error for what is not a spec.
@@ -106,7 +112,7 @@ def _wrap(model_fn: ModelFn, swap: SwapConfig | None, placement: PlacementConfig
     else:
         wrapped.__signature__ = inspect.signature(model_fn)  # type: ignore[attr-defined]
     wrapped._mtflms_wraps = (model_fn, own_swap, own_placement)  # type: ignore[attr-defined]
-    return wrapped
+    return autograph_artifact(wrapped)
 
 
 def _is_on_tpu(caller: Caller, params: object) -> bool:
@@ -130,7 +136,8 @@ def _with_hooks(
 ) -> tf.estimator.EstimatorSpec:
     graph = tf.get_default_graph()
     job.model = ModelFacts.of(spec, given.get("features"), given.get("labels"))
-    job.find_step = lambda: step_of(graph, spec)
+    is_a_part = tf.distribute.has_strategy()  # The Estimator makes one spec of those of all replicas.
+    job.find_step = lambda: step_of(graph, calling_estimator().spec if is_a_part else spec)
     job.report_dir = caller.report_dir
     hooks = [JobHook()]
     if spec.mode == "train":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -12,10 +12,13 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from mtflms import patches
 from mtflms.devices import cards
 from mtflms.findings import Finding
-from mtflms.frontends import strategies
+from mtflms.frontends import eager_variables, keras_steps, strategies
 from mtflms.graph import optimize
 from mtflms.graph.capture import function as capture
+from mtflms.graph.capture.session_graph import feed_name
 from mtflms.graph.ibm_options import Limits
+from mtflms.graph.nodes import Shape
+from mtflms.graph.read.shapes import part_of
 from mtflms.pipeline.prepare import Preparation
 from mtflms.runtime import journal, own_function
 from mtflms.runtime.job import Job
@@ -35,6 +38,8 @@ def install() -> None:
     """No function is planned until `enable` or `plan_functions` asks for it."""
     patches.FUNCTION_CALL.add(_call)
     patches.TAPE_GRADIENT.add(_gradient)
+    eager_variables.install()
+    keras_steps.install()
 
 
 def plan_functions(limits: Limits, model: object = None) -> None:
@@ -48,6 +53,7 @@ def plan_functions(limits: Limits, model: object = None) -> None:
 
 def _gradient(stock: Callable[..., object], *args: Any, **kwargs: Any) -> object:
     if tf.executing_eagerly() and (PROCESS.is_enabled or PROCESS.functions or PROCESS.models):
+        PROCESS.trains_eagerly = True
         journal.note(_EAGER)
     return stock(*args, **kwargs)
 
@@ -81,7 +87,7 @@ class _Calls:
         """Returns None if the call is left to stock."""
         if self._version != PROCESS.version:
             self._follow_the_process(function, arguments)
-            is_wanted = bool(self._run and self._run.step.runs_a_model and self._job.settings.swaps)
+            is_wanted = bool(self._run and _needs_a_plan(self._run) and self._job.settings.swaps)
             self._is_step = is_wanted and not strategies.stands_in_the_way(self._job, function.graph.variables)
             self._version = PROCESS.version
         if not (self._run and self._is_step):
@@ -89,11 +95,12 @@ class _Calls:
         self._functions.follow_set_seed()
         batches = [tensor for op, position in self._pulls for tensor in _next_batch(op, arguments[position])]
         values = dict(zip(self._run.step.feeds, [*arguments, *batches], strict=True))
+        parts = {name: shape for op, _ in self._pulls for name, shape in _parts(op, values).items()}
 
         def stock(options: tf.RunOptions | None, metadata: tf.RunMetadata | None) -> list[tf.Tensor]:
             return own_function.call(function._inference_function, arguments, metadata)
 
-        return self._runner.run(self._run, values, None if self._pulls else stock, None, None)
+        return self._runner.run(self._run, values, None if self._pulls else stock, None, None, parts)
 
     def _follow_the_process(self, function: ConcreteFunction, arguments: Sequence[tf.Tensor]) -> None:
         limits = _limits_for(function)
@@ -102,8 +109,11 @@ class _Calls:
             return
         graph, imagined = function.graph, cards.imagined()
         step = capture.capture(graph, arguments, self._device, imagined[0].name if imagined else "")
-        self._run = Run(step, optimize.is_compiled(function._attrs))
-        if step.runs_a_model:
+        on_host = (
+            own.name for own, value in zip(graph.inputs, arguments, strict=True) if hasattr(value, capture.MEANT_FOR)
+        )
+        self._run = Run(step, optimize.is_compiled(function._attrs), frozenset(on_host))
+        if _needs_a_plan(self._run):
             config = tf.ConfigProto.FromString(context.context().function_call_options.config_proto_serialized)
             position = {tensor.op: at for at, tensor in enumerate(graph.inputs)}
             self._pulls = [(op, position[op.inputs[0].op]) for op in capture.batches_taken_first(graph)]
@@ -112,10 +122,30 @@ class _Calls:
             self._runner = Runner(self._job, preparation, cards.Session("", config), self._functions.install)
 
 
+def _needs_a_plan(run: Run) -> bool:
+    """Without one, all of its variables on the host would cross to the card at once."""
+    return run.step.runs_a_model or bool(run.on_host and not cards.imagined())
+
+
+def _structure(op: tf.Operation) -> dict[str, list[object]]:
+    return {name: op.get_attr(name) for name in ("output_types", "output_shapes")}
+
+
 def _next_batch(op: tf.Operation, iterator: tf.Tensor) -> list[tf.Tensor]:
-    types, shapes = [tensor.dtype for tensor in op.outputs], [tensor.shape for tensor in op.outputs]
     with tf.device(iterator.device):
-        return tf.raw_ops.IteratorGetNext(iterator=iterator, output_types=types, output_shapes=shapes)
+        return tf.nest.flatten(getattr(tf.raw_ops, op.type)(iterator=iterator, **_structure(op)))
+
+
+def _parts(op: tf.Operation, values: Mapping[str, tf.Tensor]) -> dict[str, Shape]:
+    """A strategy takes each replica's batch as an optional, since the last may be missing."""
+    if op.type == "IteratorGetNext":
+        return {}
+    name = feed_name(op.outputs[0])
+    with tf.device(values[name].device):
+        if not tf.raw_ops.OptionalHasValue(optional=values[name]):
+            return {}
+        tensors = tf.raw_ops.OptionalGetValue(optional=values[name], **_structure(op))
+    return {part_of(f"{name}:0", number): tuple(tensor.shape) for number, tensor in enumerate(tensors)}
 
 
 def _limits_for(function: ConcreteFunction) -> Limits | None:

@@ -21,7 +21,9 @@ from mtflms.graph.op_types import BATCH_SOURCES, is_pure
 from mtflms.graph.step import Step
 from mtflms.pipeline import reading
 from mtflms.pipeline.prepare import Preparation
+from mtflms.planner.state import LEAST_BYTES
 from mtflms.runtime import journal, recovery
+from mtflms.runtime.early_places import EarlyPlaces, budget_of
 from mtflms.runtime.job import Job
 from mtflms.runtime.own_session import Fed, Graft, OwnSession, run_plainly
 from mtflms.runtime.plan import Plan, Question, collector_paused, make_plan
@@ -72,6 +74,7 @@ class SessionRuns:
         self.partial: dict[str, PartialRun] = {}
         # The session's variables are where this plan wants them, whatever is planned for the graph later.
         self._declared = job.declared
+        self._places, self._is_on_host = EarlyPlaces(), dict[str, bool]()
         self._is_ignored = bool(job.declared and job.declared.hardware.cards and not self._preparation.cards)
         if job.declared and not self._is_ignored:
             _ = self._runner  # The peaks of initializing and restoring count too.
@@ -135,7 +138,7 @@ class SessionRuns:
     def _examined(
         self, targets: Sequence[tf.Operation], results: Sequence[tf.Tensor], feeds: Sequence[tf.Tensor], is_wanted: bool
     ) -> _Kind:
-        run, declared = Run(self._copy.capture(targets, results, feeds)), self._declared
+        run, declared = self._as_run(self._copy.capture(targets, results, feeds)), self._declared
         if is_wanted and self._runner.has_a_plan_for(run):
             return _Kind(run, (), True)
         is_declared = declared is not None and run.step.is_a_form_of(declared.question.step)
@@ -143,21 +146,36 @@ class SessionRuns:
         variables = self._graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
         if may_plan and not strategies.stands_in_the_way(self._job, variables):
             pulled = self._open_batches(run.step)
-            return _Kind(Run(self._copy.capture(targets, results, [*feeds, *pulled], with_extras=True)), pulled, True)
+            step = self._copy.capture(targets, results, [*feeds, *pulled], with_extras=True)
+            return _Kind(self._as_run(step), pulled, True)
         graft = self.own.install(self._without_a_plan(run.step)) if self.own else None
         for finding in graft.findings if graft else ():
             journal.note(finding)
         return _Kind(run, (), False, graft)
 
+    def _as_run(self, step: Step) -> Run:
+        return Run(step, on_host=self._host_state(step))
+
+    def _host_state(self, step: Step) -> frozenset[str]:
+        """With no declared step, each variable gets its place when it is first used, as it does in stock."""
+        if self._declared or not self.own or self._session.target:
+            return self._declared.host_state if self._declared else frozenset()
+        cards, settings = {card.name: card for card in self._preparation.cards}, self._job.settings
+        for name, node in step.variables.items():
+            if name in step.nodes and name not in self._is_on_host and (card := cards.get(node.device)):
+                size_bytes = (tf.TensorShape(node.attrs["shape"].shape).num_elements() or 0) * node.dtype("dtype").size
+                self._is_on_host[name] = not self._places.has_room(card, size_bytes, settings)
+                self._places.taken[card.name] += size_bytes * (size_bytes >= LEAST_BYTES and not self._is_on_host[name])
+        return frozenset(f"{name}:0" for name, is_on_host in self._is_on_host.items() if is_on_host)
+
     def _without_a_plan(self, step: Step) -> Step:
-        declared = self._declared
+        declared, host_state = self._declared, set(map(producer, self._host_state(step)))
         if not (declared and (fitted := declared.decision.fitted)):
-            return self._preparation.without_a_plan(step)
+            budgets = (budget_of(card, self._job.settings) or card.limit_bytes for card in self._preparation.cards)
+            return self._preparation.without_a_plan(step, host_state, min(budgets) // 2 if host_state else 0)
         rooms = {card: own.room.card_bytes for card, own in fitted.plan.cards.items()}
         is_crowded = any(2 * fitted.plan.program.resident_bytes(card) > room for card, room in rooms.items())
-        return self._preparation.without_a_plan(
-            step, set(map(producer, declared.host_state)), min(rooms.values()), is_crowded
-        )
+        return self._preparation.without_a_plan(step, host_state, min(rooms.values()), is_crowded)
 
     def _open_batches(self, step: Step) -> list[tf.Tensor]:
         """Those that can be taken first. The step would again take one that it waits for, or do what that waits for."""

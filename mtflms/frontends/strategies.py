@@ -1,4 +1,4 @@
-"""Refuses tf.distribute's strategies, whose replicas wait for each other through no edge that a plan could see."""
+"""Refuses those of tf.distribute's strategies whose step runs in other processes too, where no plan can see it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import tensorflow.compat.v1 as tf
 from mtflms.errors import ConfigError
 from mtflms.runtime import journal
 from mtflms.runtime.job import Job
+
+_LOCAL = ("MirroredStrategy", "OneDeviceStrategy")
 
 
 def stands_in_the_way(job: Job, variables: Iterable[tf.Variable]) -> bool:
@@ -26,15 +28,14 @@ def stands_in_the_way(job: Job, variables: Iterable[tf.Variable]) -> bool:
 
 
 def refuse(variables: Iterable[tf.Variable] = ()) -> None:
-    """Raises ConfigError if a strategy is in force, or has made one of these variables."""
+    """Raises ConfigError if such a strategy is in force, or has made one of these variables."""
     makers = (getattr(variable, "_distribute_strategy", None) for variable in variables)
     strategy = (tf.distribute.has_strategy() and tf.distribute.get_strategy()) or next(filter(None, makers), None)
-    if strategy:
+    kinds = [kind.__name__.removesuffix("V1") for kind in type(strategy).__mro__]
+    if strategy and set(kinds).isdisjoint(_LOCAL):
         error = ConfigError(
-            f"The model runs under {type(strategy).__name__.removesuffix('V1')}, and mtflms cannot plan a "
-            "distribution strategy.",
-            "Take the strategy out (in an Estimator: train_distribute and eval_distribute). For several cards, "
-            "use Horovod with one rank for each, or a Mesh TF mesh.",
+            f"The model runs under {kinds[0]}, and mtflms can plan only {' and '.join(_LOCAL)}.",
+            "Take one of those for the cards of one machine. For several machines, use Horovod or a Mesh TF mesh.",
             code="strategy_refused",
         )
         error.ag_pass_through = True  # type: ignore[attr-defined]

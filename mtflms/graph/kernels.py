@@ -66,6 +66,11 @@ def input_types(node: Node) -> list[tf.DType]:
     return [tf.as_dtype(dtype) for _, dtype in _expanded(op_def.input_arg if op_def else (), node.attrs)]
 
 
+def output_types(node: Node) -> list[tf.DType]:
+    op_def = signature(node.op).op_def
+    return [tf.as_dtype(dtype) for _, dtype in _expanded(op_def.output_arg if op_def else (), node.attrs)]
+
+
 def _key_of(node: Node) -> tuple[bytes, ...]:
     return tuple([node.attrs[name].SerializeToString() for name in signature(node.op).keys])
 

@@ -39,6 +39,7 @@ FUSED_COLLECTIVES = tuple(
 )
 _COLLECTIVES = (
     *FUSED_COLLECTIVES,
+    "NcclAllReduce",
     *(f"Horovod{name}" for name in ("Broadcast", "Alltoall", "Join")),
     *(f"Collective{name}" for name in ("Reduce", "Gather", "Bcast", "AllToAll")),
 )

@@ -28,6 +28,7 @@ from mtflms.graph.step import Library, Step, called_by
 
 COMPILED = "_XlaMustCompile"
 
+_INTERFACE = "api_implements"
 _SERIAL = re.compile(r"(/(?:then|else|body|cond|branch\d+))/_\d+(?=/)")  # Inlining numbers each body that it meets.
 _BODIES = {"then_branch": "then/", "else_branch": "else/", "cond": "cond/", "body": "body/", "f": ""}
 _TRUSTED_FEED = "InfeedDequeue"  # It has a Placeholder's attributes, and Grappler believes its shape.
@@ -42,9 +43,7 @@ def inline(step: Step, keeps_xla: bool) -> Step:
         return step
     library = {name: _inlinable(step.library[name], keeps_xla) for name in called_by(step.nodes.values(), step.library)}
     nodes = {name: _to_inline(node, keeps_xla) for name, node in step.nodes.items()}
-    options = RewriterConfig(optimizers=["function"], meta_optimizer_iterations=RewriterConfig.ONE, min_graph_nodes=-1)
-    config = tf.ConfigProto(graph_options=tf.GraphOptions(rewrite_options=options))
-    result = _grappled(dataclasses.replace(step, nodes=nodes, library=library), config, {})
+    result = _grappled(dataclasses.replace(step, nodes=nodes, library=library), _only("function"), {})
     made = {node.name: Node.of(node) for node in result.node}
     plain = {name: _SERIAL.sub(r"\1", name) for name in made if not name.startswith("Func/")}
     plain = {name: new for new, name in {new: name for name, new in plain.items() if new not in made}.items()}
@@ -63,6 +62,27 @@ def optimize(step: Step, config: tf.ConfigProto, capabilities: Mapping[str, str]
     options.experimental_disable_compressed_tensor_optimization = True
     result = _grappled(step, config, capabilities)
     return _with_result(step, map(Node.of, result.node), result, step.nodes)
+
+
+def has_implementations(step: Step) -> bool:
+    return any(_INTERFACE in step.library[name].attr for name in called_by(step.nodes.values(), step.library))
+
+
+def choose_implementations(step: Step, config: tf.ConfigProto, capabilities: Mapping[str, str]) -> Step:
+    """Has Grappler choose among the functions that implement one interface. They can then be inlined like any other."""
+    own = config.graph_options.rewrite_options
+    if not (own.disable_meta_optimizer or own.implementation_selector == RewriterConfig.OFF):
+        result = _grappled(step, _only("implementation_selector"), capabilities)
+        step = _with_result(step, map(Node.of, result.node), result, step.nodes)
+    library = {name: copy.deepcopy(function) for name, function in step.library.items() if _INTERFACE in function.attr}
+    for function in library.values():
+        del function.attr[_INTERFACE]
+    return dataclasses.replace(step, library={**step.library, **library})
+
+
+def _only(optimizer: str) -> tf.ConfigProto:
+    options = RewriterConfig(optimizers=[optimizer], meta_optimizer_iterations=RewriterConfig.ONE, min_graph_nodes=-1)
+    return tf.ConfigProto(graph_options=tf.GraphOptions(rewrite_options=options))
 
 
 def _grappled(step: Step, config: tf.ConfigProto, capabilities: Mapping[str, str]) -> tf.GraphDef:
@@ -119,7 +139,7 @@ def _paths(nodes: Iterable[Node], library: Library, prefix: str) -> Iterator[str
 
 def _inlinable(function: FunctionDef, keeps_xla: bool) -> FunctionDef:
     function = copy.deepcopy(function)
-    if "api_implements" in function.attr:  # Such as an LSTM, which Grappler swaps for cuDNN's once it has a device.
+    if _INTERFACE in function.attr:  # Such as an LSTM, which Grappler swaps for cuDNN's once it has a device.
         function.attr["_noinline"].b = function.attr["_nospecialize"].b = True
     elif not (keeps_xla and is_compiled(function.attr)):
         for attr in (COMPILED, "_noinline"):

@@ -17,6 +17,7 @@ from mtflms.graph.step import Library, Step, functions_of
 from mtflms.planner.program import HOST
 
 _READ_NO_DATA = frozenset({"Shape", "Size", "Rank"})
+_ONLY_ACCESS = frozenset({"ReadVariableOp", "DisableCopyOnRead", "AssignVariableOp", "VarIsInitializedOp"})
 _FIXED, _NO_KERNEL, _ASKED, _CPU_FIRST, _OPEN = range(5)  # Why a group is on its device. The lowest holds.
 
 
@@ -45,10 +46,14 @@ def host_of(device: str, beside: str = "") -> str:
 
 
 class Groups:
-    """The nodes that share a device, because they ask to or because a ref or a handle runs between them."""
+    """The nodes that share a device, because they ask to or because a ref or a handle runs between them.
 
-    def __init__(self, cards: tuple[str, ...]) -> None:
-        self._cards = cards
+    A Saver may ask for the CPU for its reads and assignments, which in stock takes the variables there, and their
+    updates too. With `frees_variables`, such ops follow their variable.
+    """
+
+    def __init__(self, cards: tuple[str, ...], frees_variables: bool = False) -> None:
+        self._cards, self._followers = cards, _ONLY_ACCESS if frees_variables else frozenset()
         self._first = cards[0] if cards else host_of("")
         self._parent: dict[str, str] = {}
         self._absent: dict[str, str] = {}
@@ -95,7 +100,7 @@ class Groups:
             return _FIXED, host_of(self._first) if _is_fed_value(node) else node.device or host_of(self._first), node
         if kernel is None:
             return _NO_KERNEL, self._host(node), node
-        if card is not None:
+        if card is not None and not (card == HOST and node.op in self._followers):
             return _ASKED, self._host(node) if card == HOST else self._cards[card], node
         return (_CPU_FIRST, self._host(node), node) if kernel.is_second_choice else (_OPEN, "", node)
 

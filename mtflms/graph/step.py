@@ -14,6 +14,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from mtflms.graph.nodes import Node, Nodes, needed_by, producer, pruned, reached_from
 from mtflms.graph.op_types import VARIABLES, is_product, runs_a_function, written_inputs
+from mtflms.graph.stacks import Stack, stacks_of
 
 Library = Mapping[str, FunctionDef]
 
@@ -71,6 +72,10 @@ class Step:
             for tensor in node.inputs:
                 readers[producer(tensor)].append(node)
         return readers
+
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        return stacks_of(self.nodes)
 
     def is_a_form_of(self, other: Step) -> bool:
         """Whether it runs all of the other's targets, or where that has none, returns one of its results."""

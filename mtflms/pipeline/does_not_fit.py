@@ -1,61 +1,114 @@
-"""Words the refusal of a step that cannot fit: the smallest budget, what sets it, and how to need less."""
+"""Words the refusal of a step that cannot fit: the smallest budget, what makes it up, and what would fit instead."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Collection
+
 from mtflms.config import SwapConfig
-from mtflms.devices.cards import Card
 from mtflms.errors import DoesNotFitError
 from mtflms.findings import gin_flag
 from mtflms.graph.ibm_options import Limits
+from mtflms.pipeline import planning
 from mtflms.pipeline.model_facts import ModelFacts
+from mtflms.pipeline.planning import Hardware
+from mtflms.planner import fit, smaller
 from mtflms.planner.planner import NoRoomError
+from mtflms.planner.program import Program
+from mtflms.planner.smaller import Sizes
 from mtflms.units import MIB, format_size, size_to_paste
 
-
-def refusal(
-    error: NoRoomError,
-    card: Card,
-    budget_bytes: int,
-    swap: SwapConfig,
-    model: ModelFacts,
-    limits: Limits,
-    variables_exist: bool,
-) -> DoesNotFitError:
-    by_state = error.resident_bytes > error.op_bytes
-    state, op = format_size(error.resident_bytes), f"{error.op} needs {format_size(error.op_bytes)} at once"
-    cause = f"The variables take {state}, and {op}" if by_state else f"{op}, beside {state} of variables"
-    smallest = gin_flag("SwapConfig.budget", size_to_paste(error.needed_bytes))
-    if error.needed_bytes > card.limit_bytes - card.taken_bytes:
-        taken = f", and other parts of the program hold {format_size(card.taken_bytes)}" * (card.taken_bytes >= MIB)
-        smallest += f" (on a larger card: TensorFlow can use {format_size(card.limit_bytes)} of this one{taken})"
-    way = _way_to_need_less(by_state, swap, model, variables_exist)
-    if limits.restricting_arguments:
-        way = f"let everything move: take {' and '.join(limits.restricting_arguments)} out of the script."
-    if limits.most_bytes(card.limit_bytes) < min(error.needed_bytes, card.limit_bytes):
-        smallest += " (and raise autotune_gpu_mem or TF_LMS_SIMULATOR_MEM_RATIO, which hold the budget down)"
-    return DoesNotFitError(
-        f"The step cannot fit in {format_size(budget_bytes)} on {card.label}. {cause}.",
-        f"The smallest budget that works: {smallest}\nTo need less, though perhaps not yet little enough, {way}",
-    )
+_SHOWN_OPERANDS = 4
 
 
-def _way_to_need_less(by_state: bool, swap: SwapConfig, model: ModelFacts, variables_exist: bool) -> str:
-    if swap.exclude:
-        return "let everything move: " + gin_flag("SwapConfig.exclude", [])
-    if by_state and variables_exist:
-        return "use an optimizer with less state. Variables can wait on the host only under an Estimator or `rewrite`."
-    if by_state and not swap.offload_state:
-        return "let variables wait on the host: " + gin_flag("SwapConfig.offload_state", True)
-    if not model.is_mesh:
-        return "use a smaller batch or shorter inputs, or split the largest layer."
-    if model.mode != "train":
-        return "take one sequence at a time: " + gin_flag("utils.run.batch_size", ("sequences_per_replica", 1))
-    if model.sequences_at_once != 1:
-        binding = "utils.serialize_num_microbatches.tokens_per_microbatch_per_replica"
-        return "take one sequence at a time, with the same global batch: " + gin_flag(binding, 1)
-    if len(model.lengths) and not by_state:
-        halves = {name: max(1, length // 2) for name, length in model.lengths.items()}
-        return "shorten the sequences: " + gin_flag("utils.run.sequence_length", halves)
-    return "halve the weights and their gradients: " + " ".join(
-        gin_flag(f"utils.get_variable_dtype.{name}_dtype", "bfloat16") for name in ("slice", "activation")
-    )
+@dataclasses.dataclass(frozen=True)
+class Refused:
+    """A Program for which `planning.decide` has raised `error`, with what it was asked."""
+
+    error: NoRoomError
+    program: Program
+    hardware: Hardware
+    swap: SwapConfig
+    on_host: Collection[str] | None
+
+    @property
+    def cause(self) -> str:
+        error = self.error
+        shapes = [f"{own.dtype}{list(own.shape)}" for own in error.operands[:_SHOWN_OPERANDS]]
+        shapes += ["more"] * (len(error.operands) > _SHOWN_OPERANDS)
+        op = f"{error.op} ({error.op_type} of {', '.join(shapes)})" if shapes else error.op
+        parts = {
+            "of variables and constants that stay on the card": error.resident_bytes,
+            "of other tensors that cannot leave it just then": error.held_bytes,
+            "that are free, but in pieces": error.scattered_bytes,
+            "of margin": error.margin_bytes,
+        }
+        beside = ", ".join(f"{format_size(size)} {what}" for what, size in parts.items() if size)
+        return f"{op} needs {format_size(error.op_bytes)} at once. Beside it are {beside}."
+
+    def sizes_that_fit(self, now: Sizes) -> Sizes | None:
+        hardware, swap, rooms = self.hardware, self.swap, self.hardware.rooms(self.swap)
+
+        def fits(program: Program) -> bool:
+            return fit.has_room(program, rooms, swap.offload_state, self.on_host, hardware.margin_share)
+
+        return smaller.that_fits(self.program, now, max(hardware.budgets(swap).values()), fits)
+
+    def error_for_a_run(self, model: ModelFacts, limits: Limits) -> DoesNotFitError:
+        error, card = self.error, self.hardware.cards[self.error.card]
+        smallest = gin_flag("SwapConfig.budget", size_to_paste(error.needed_bytes))
+        if error.needed_bytes > card.limit_bytes - card.taken_bytes:
+            taken = f", and other parts of the program hold {format_size(card.taken_bytes)}" * (card.taken_bytes >= MIB)
+            smallest += f" (on a larger card: TensorFlow can use {format_size(card.limit_bytes)} of this one{taken})"
+        if limits.most_bytes(card.limit_bytes) < min(error.needed_bytes, card.limit_bytes):
+            smallest += " (and raise autotune_gpu_mem or TF_LMS_SIMULATOR_MEM_RATIO, which hold the budget down)"
+        budget = format_size(planning.budget_bytes(card, self.swap))
+        return DoesNotFitError(
+            f"The step cannot fit in {budget} on {card.label}. {self.cause}",
+            f"The smallest budget that works: {smallest}\n{self._way_to_need_less(model, limits)}",
+        )
+
+    def _way_to_need_less(self, model: ModelFacts, limits: Limits) -> str:
+        swap, lead = self.swap, "To need less, though perhaps not yet little enough,"
+        if limits.restricting_arguments:
+            return f"{lead} let everything move: take {' and '.join(limits.restricting_arguments)} out of the script."
+        if swap.exclude:
+            return f"{lead} let everything move: {gin_flag('SwapConfig.exclude', [])}"
+        if self.error.resident_bytes > self.error.op_bytes and not swap.offload_state:
+            return f"{lead} let variables wait on the host: {gin_flag('SwapConfig.offload_state', True)}"
+        now = smaller.sizes_of(self.program)
+        if model.is_mesh:
+            now = Sizes(model.sequences_at_once or 1, tuple(model.lengths.values()))
+        if (then := self.sizes_that_fit(now)) is None:
+            return self.nothing_fits
+        return f"In this budget, the planner fits {changes(now, then)}" + (
+            f": {_mesh_flags(model, now, then)}" if model.is_mesh else "."
+        )
+
+    @property
+    def nothing_fits(self) -> str:
+        if self.on_host is not None and self.error.resident_bytes > self.error.op_bytes and not self.on_host:
+            return "Its variables were made before mtflms was on. Switch it on first, and they can wait on the host."
+        return "No smaller batch, length or number format fits this budget: the layer itself has to be smaller."
+
+
+def changes(now: Sizes, then: Sizes) -> str:
+    parts = [f"{then.batch} example{'s' * (then.batch > 1)} at a time (now {now.batch})"] * (then.batch != now.batch)
+    if then.lengths != now.lengths:
+        lengths = [" + ".join(map(str, own.lengths)) for own in (then, now)]
+        parts.append("a length of {} (now {})".format(*lengths))
+    return ", with ".join(parts + ["weights and activations in bfloat16"] * then.is_narrow)
+
+
+def _mesh_flags(model: ModelFacts, now: Sizes, then: Sizes) -> str:
+    flags = []
+    if then.batch != now.batch and model.mode != "train":
+        flags.append(gin_flag("utils.run.batch_size", ("sequences_per_replica", then.batch)))
+    elif then.batch != now.batch:  # The global batch stays as it is.
+        tokens = then.batch * max(then.lengths, default=1)
+        flags.append(gin_flag("utils.serialize_num_microbatches.tokens_per_microbatch_per_replica", tokens))
+    if then.lengths != now.lengths:
+        flags.append(gin_flag("utils.run.sequence_length", dict(zip(model.lengths, then.lengths, strict=True))))
+    for name in ("slice", "activation") if then.is_narrow else ():
+        flags.append(gin_flag(f"utils.get_variable_dtype.{name}_dtype", "bfloat16"))
+    return " ".join(flags)

@@ -9,13 +9,15 @@ from typing import Literal
 
 from mtflms.config import SwapConfig
 from mtflms.devices.cards import Card
-from mtflms.planner import fit
+from mtflms.planner import fit, state
 from mtflms.planner.costs import ASSUMED_ROOFLINE, Costs, Roofline
+from mtflms.planner.estimates import stock_profile
 from mtflms.planner.planner import NoRoomError
-from mtflms.planner.program import NONE, Program
+from mtflms.planner.program import HOST, Program
 from mtflms.planner.search import Room
 from mtflms.report import describe
 from mtflms.report.model import Device
+from mtflms.units import MIB
 
 Action = Literal["rewritten", "ordered", "left_alone", "disabled", "not_planned"]
 
@@ -52,10 +54,19 @@ class Decision:
     def host_state(self, program: Program) -> frozenset[str]:
         """The tensors of the variables that live on the host."""
         pieces = self.fitted.on_host if self.fitted else ()
-        return frozenset(program.tensors[piece.key].name for piece in pieces if piece.loop == NONE)
+        return frozenset(program.tensors[piece.key].name for piece in pieces if piece.kind == "variable")
 
     def host_bytes(self, card: int) -> int:
-        return fit.bytes_of(self.fitted.on_host, card) + self.fitted.plan.host_bytes(card) if self.fitted else 0
+        if self.fitted is None:
+            return 0
+        plan = self.fitted.plan
+        return fit.bytes_of(self.fitted.on_host, card) + plan.host_bytes(card) + _host_work_bytes(plan.program)
+
+
+def _host_work_bytes(program: Program) -> int:
+    """For the host's own arithmetic on a table, or on packed gradients: two inputs and an output."""
+    ops = (op for op in program.ops if op.card == HOST and op.work.is_in_place and len(op.inputs) > 1 and not op.writes)
+    return 3 * max((program.tensors[tensor].bytes for op in ops for tensor in op.outputs), default=0)
 
 
 def used_cards(program: Program) -> list[int]:
@@ -74,18 +85,51 @@ def decide(program: Program, hardware: Hardware, swap: SwapConfig | None, on_hos
     if not swap.enabled:
         return Decision("disabled")
     budgets = hardware.budgets(swap)
-    in_pieces = {card: budget - fit.largest_bytes(program, card) for card, budget in budgets.items()}
-    if not on_host and fit.fits_in_any_order(program, in_pieces, hardware.margin_share):
+    if not on_host and fit.fits_in_any_order(program, budgets, hardware.margin_share):
         return Decision("left_alone")
     try:
         fitted = fit.fit(program, hardware.rooms(swap), hardware.margin_share, swap.offload_state, on_host)
-    except NoRoomError:
-        if on_host or not fit.fits_in_any_order(program, budgets, hardware.margin_share):
-            raise
-        return Decision("left_alone")  # Free memory may turn out to be in pieces, but no more so than in stock.
+    except NoRoomError as error:
+        if not on_host and all(stock_bytes(program, card) <= budget for card, budget in budgets.items()):
+            return Decision("left_alone")  # Stock's kernels write over their inputs, which no plan counts on.
+        raise _for_another_run(error, program, hardware, swap, on_host) from None
     traffic = [fitted.plan.traffic(card) for card in hardware.cards]
-    moves = fitted.on_host or any(own.to_host_bytes or own.recomputed_bytes for own in traffic)
+    moves = fitted.streamed or any(own.to_host_bytes or own.recomputed_bytes for own in traffic)
     return Decision("rewritten" if moves else "ordered", fitted)
+
+
+def stock_bytes(program: Program, card: int) -> int:
+    return stock_profile(program, card, ASSUMED_ROOFLINE).peak_bytes
+
+
+def smallest_budget(program: Program, hardware: Hardware, swap: SwapConfig, on_host: Collection[str] | None) -> int:
+    """The one that `decide` names when it refuses."""
+    error = _least(program, hardware, swap, on_host)
+    return _for_another_run(error, program, hardware, swap, on_host).needed_bytes
+
+
+def _least(program: Program, hardware: Hardware, swap: SwapConfig, on_host: Collection[str] | None) -> NoRoomError:
+    """The search goes upwards, from a product's largest tensor. Other ops may go to the host with a table."""
+    made = (own.tensors[t].bytes for own, op, _ in program.all_ops() if op.work.is_heavy for t in op.outputs)
+    start_bytes = max(made, default=1)
+    rooms = {card: dataclasses.replace(room, card_bytes=start_bytes) for card, room in hardware.rooms(swap).items()}
+    return fit.smallest_budget(program, rooms, swap.offload_state, on_host, hardware.margin_share)
+
+
+def _for_another_run(
+    error: NoRoomError, program: Program, hardware: Hardware, swap: SwapConfig, on_host: Collection[str] | None
+) -> NoRoomError:
+    """With another budget, variables that are placed before any plan get other places. Stock's need is enough, too."""
+    as_stock = -(-max(stock_bytes(program, card) for card in hardware.cards) // MIB) * MIB
+    if not on_host:
+        return dataclasses.replace(error, needed_bytes=min(error.needed_bytes, as_stock))
+    with_all, with_none = (_least(program, hardware, swap, places) for places in ((), None))
+    variables = (own.bytes for _, own in program.buffers_on(error.card) if own.role == "variable")
+    sizes = [*variables, hardware.cards[error.card].taken_bytes]
+    needed = state.budget_for_early_places(sizes, min(with_all.needed_bytes, as_stock), with_none.needed_bytes)
+    return dataclasses.replace(
+        error, needed_bytes=max(-(-needed // MIB), hardware.budgets(swap)[error.card] // MIB + 1) * MIB
+    )
 
 
 def devices_of(

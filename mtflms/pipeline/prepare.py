@@ -12,7 +12,15 @@ from mtflms.devices.cards import Card
 from mtflms.graph import optimize
 from mtflms.graph.control_flow import split_into_frames
 from mtflms.graph.nodes import Node, port, producer
-from mtflms.graph.passes import identity_n, known_conditions, loop_invariants, optionals, seeded, transfers
+from mtflms.graph.passes import (
+    fetched_writers,
+    identity_n,
+    known_conditions,
+    loop_invariants,
+    optionals,
+    seeded,
+    transfers,
+)
 from mtflms.graph.placer import Groups, place, with_variables_on_host
 from mtflms.graph.read import shapes
 from mtflms.graph.step import Step
@@ -41,11 +49,11 @@ class Preparation:
     def for_a_plan(self, step: Step, truths: Mapping[str, bool]) -> Step:
         """`truths` are the conditions that are fed. What comes back leaves nothing to XLA or in a function."""
         step = known_conditions.settle(step, truths)
-        step = flat = self._flat(step, keeps_xla=False)
+        step = flat = self._flat(self._with_chosen_implementations(step), keeps_xla=False)
         step = optionals.unwrap(step)
         step = loop_invariants.hoist(step)
         step = identity_n.split(step)
-        return self._optimized(self._placed(proof.after_passes(flat, step)))
+        return self._optimized(self._placed(fetched_writers.cover(proof.after_passes(flat, step))))
 
     def without_a_plan(
         self, step: Step, host_state: Collection[str] = (), room_bytes: int = 0, is_crowded: bool = False
@@ -56,6 +64,7 @@ class Preparation:
             step = transfers.keep_off_the_cards(with_variables_on_host(step, host_state), host_state, room_bytes)
         step = self._placed(step) if step.runs_a_model else place(step, self.names, None)
         step = optimize.optimize(step, self.config, self._capabilities)
+        step = step if step.runs_a_model else transfers.constants_on_host(step)
         return transfers.pin_state(transfers.one_at_a_time(step) if is_crowded else step, host_state)
 
     def on_host(self, step: Step, variables: Collection[str]) -> Step:
@@ -65,6 +74,14 @@ class Preparation:
     @property
     def _capabilities(self) -> dict[str, str]:
         return {card.name: card.capability for card in self.cards}
+
+    def _with_chosen_implementations(self, step: Step) -> Step:
+        """Keras gives an LSTM or a GRU one function for cuDNN and one that loops. The choice depends on the device."""
+        if not optimize.has_implementations(step):
+            return step
+        return optimize.choose_implementations(
+            self._placed(optimize.inline(step, False)), self.config, self._capabilities
+        )
 
     def _flat(self, step: Step, keeps_xla: bool) -> Step:
         step = optimize.inline(step, keeps_xla)

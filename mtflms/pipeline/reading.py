@@ -18,12 +18,14 @@ from mtflms.graph.capture import input_pipelines
 from mtflms.graph.ibm_options import Limits
 from mtflms.graph.nodes import Shape, needed_by, producer
 from mtflms.graph.op_types import BATCH_SOURCES, is_input, is_product
-from mtflms.graph.passes import sums
+from mtflms.graph.passes import replicas, sizes, sums
 from mtflms.graph.read import shapes
 from mtflms.graph.read.convolutions import Backend
 from mtflms.graph.read.loops import read_step
 from mtflms.graph.read.reader import Context, Reading
 from mtflms.graph.step import LOOPS_OVER_A_DATASET, Step
+from mtflms.pipeline import planning
+from mtflms.planner import fit
 
 
 class Read(NamedTuple):
@@ -31,10 +33,11 @@ class Read(NamedTuple):
 
     context: Context
     reading: Reading
+    watch: sizes.Watch | None = None
 
     @classmethod
     def of(cls, context: Context) -> Read:
-        context = dataclasses.replace(context, unsized=[], unbounded=[])
+        context = dataclasses.replace(context, unsized=[])
         return cls(context, read_step(context, ranks.fusion_buffers()))
 
     def resized(self, resize: Callable[[Shape], Shape]) -> Read:
@@ -43,15 +46,36 @@ class Read(NamedTuple):
     def for_inputs(self, known: Mapping[str, Shape]) -> Read:
         return Read.of(dataclasses.replace(self.context, specs=_specs(self.context.step, known)))
 
+    def measuring(self, measured: Mapping[str, int], is_hopeful: bool, scope: str) -> Read:
+        """Until it has been measured, a tensor of unknown size counts as the largest other one, or as next to none."""
+        context, program = self.context, self.reading.program
+        if not context.unsized:
+            return self
+        largest_bytes = max(fit.largest_bytes(program, card) for card in range(len(program.cards)))
+        guess = 1 if is_hopeful else max(1, largest_bytes // tf.float32.size)
+        step, specs, watch = sizes.watch(context.step, context.specs, context.unsized, measured, guess, scope)
+        return Read.of(dataclasses.replace(context, step=step, specs=specs))._replace(watch=watch)
 
-def read(step: Step, known: Mapping[str, Shape], cards: Sequence[Card], exclude: Sequence[str], limits: Limits) -> Read:
-    step, specs = sums.in_pairs(step, _specs(step, known))
-    return Read.of(Context(step, specs, tuple(card.name for card in cards), _backend(cards), exclude, limits))
+
+def read(
+    step: Step,
+    known: Mapping[str, Shape],
+    cards: Sequence[Card],
+    swap: SwapConfig | None,
+    limits: Limits,
+    is_hopeful: bool = False,
+) -> Read:
+    """With no `swap`, the step is going to run as it is."""
+    step, specs = sums.in_pairs(step, _specs(step, known, is_hopeful))
+    if swap:
+        step, specs = replicas.join(step, specs, min(planning.budget_bytes(card, swap) for card in cards))
+    names = tuple(card.name for card in cards)
+    return Read.of(Context(step, specs, names, _backend(cards), swap.exclude if swap else (), limits))
 
 
-def _specs(step: Step, known: Mapping[str, Shape]) -> shapes.Specs:
+def _specs(step: Step, known: Mapping[str, Shape], is_hopeful: bool = False) -> shapes.Specs:
     try:
-        return shapes.infer(step, known, ranks.place().size)
+        return shapes.infer(step, known, ranks.place().size, is_hopeful)
     except ValueError as error:
         raise ConfigError(
             f"The inputs' shapes do not fit together: {str(error).splitlines()[0]}",
@@ -83,13 +107,15 @@ def inputs_of(step: Step) -> dict[str, tf.TensorShape]:
 def from_pipelines(step: Step) -> dict[str, Shape]:
     """The largest batches, where the ops of an input pipeline show them."""
     ops = (step.source_op(name) for name, node in step.running.items() if is_input(node.op))
-    return {
-        tensor.name: tuple(largest.as_list())
-        for op in ops
-        if op and not all(tensor.shape.is_fully_defined() for tensor in op.outputs)
-        for tensor, largest in zip(op.outputs, input_pipelines.largest_batch(op), strict=True)
-        if largest.is_fully_defined() and not tensor.shape.is_fully_defined()
-    }
+    found = {}
+    for op in filter(None, ops):
+        declared, is_optional = input_pipelines.declared_batch(op), op.type.endswith("AsOptional")
+        if not all(shape.is_fully_defined() for shape in declared):
+            for number, (own, largest) in enumerate(zip(declared, input_pipelines.largest_batch(op), strict=True)):
+                if largest.is_fully_defined() and not own.is_fully_defined():
+                    name = shapes.part_of(op.outputs[0].name, number) if is_optional else op.outputs[number].name
+                    found[name] = tuple(largest.as_list())
+    return found
 
 
 def largest_shapes(
@@ -169,15 +195,15 @@ def require_matches(captured: Step, context: Context, swap: SwapConfig) -> None:
         )
 
 
-def doubts(context: Context) -> list[Finding]:
-    """What the plan cannot count."""
-    messages = []
-    if unsized := context.unsized:
-        messages.append(f"The size of {len(unsized)} tensors, such as {unsized[0]}, depends on the data.")
-    if context.unbounded:
-        messages.append(f"{context.unbounded[0]} keeps a tensor from every iteration, which the plan cannot count.")
-    fix = "Leave room for them with a lower SwapConfig.budget."
-    return [Finding("unplanned_memory", "warning", message, fix) for message in messages]
+def doubts(read: Read) -> list[Finding]:
+    if read.watch is None:
+        return []
+    first, *others = read.watch.counted
+    message = (
+        f"The size of {first}{f' and of {len(others)} more tensors' * bool(others)} depends on the data. Each step "
+        "measures it, and the next one gets a new plan if it has grown."
+    )
+    return [Finding("sizes_measured", "harmless", message)]
 
 
 def require_in_sight(captured: Step, context: Context) -> None:
@@ -195,6 +221,6 @@ def require_in_sight(captured: Step, context: Context) -> None:
         if is_open and node.name not in captured.nodes:
             raise ConfigError(
                 f"The step takes batches of an open shape at {node.name}, where their size cannot be seen.",
-                "Take one batch for each call (in Keras, steps_per_execution=1), or batch with drop_remainder=True.",
+                "Take one batch for each call, or batch with drop_remainder=True.",
                 code="step_hidden",
             )

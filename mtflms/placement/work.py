@@ -16,6 +16,7 @@ from mtflms.devices.cards import Card
 from mtflms.findings import Finding
 from mtflms.graph import op_types
 from mtflms.graph.kernels import gpu_kernel, has_any_gpu_kernel
+from mtflms.graph.nodes import SCOPE
 from mtflms.graph.op_types import VARIABLES
 from mtflms.graph.step import Step
 from mtflms.planner.program import HOST, RECEIVE, Op, Program
@@ -77,7 +78,9 @@ def _items(program: Program, trips: int, ran_on: Mapping[str, int | None]) -> It
         is_input.append(op_types.is_input(op.type) or (prepares and bool(data)))
         if op.loop:
             yield from _items(op.loop.body, trips * op.loop.trips, ran_on)
-        elif op.type != RECEIVE and op.work.kind != "free":
+        elif (
+            op.type != RECEIVE and op.work.kind != "free" and not (op.card == HOST and op.name.startswith(f"{SCOPE}/"))
+        ):
             card = ran_on.get(op.name)
             updated = sum(program.tensors[variable].bytes for variable in op.writes)
             flops = 0.0 if is_input[-1] or not op.work.touched_bytes else trips * op.work.amount

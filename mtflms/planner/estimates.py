@@ -11,8 +11,6 @@ import numpy as np
 from mtflms.planner.costs import Roofline
 from mtflms.planner.program import Program
 
-_OVERLAPPING_ITERATIONS = 10  # TensorFlow's default for `parallel_iterations`.
-
 
 def worst_order_bytes(program: Program, card: int) -> int:
     """No less than any order can hold, resident bytes included.
@@ -30,9 +28,7 @@ def worst_order_bytes(program: Program, card: int) -> int:
     for index, op in enumerate(program.ops):
         own = op.workspace_bytes if op.card == card else 0
         if op.loop:
-            own += min(op.loop.trips if op.loop.trips > 1 else 10, _OVERLAPPING_ITERATIONS) * worst_order_bytes(
-                op.loop.body, card
-            )
+            own += op.loop.at_once * worst_order_bytes(op.loop.body, card)
         made = [buffer for buffer in op.outputs if buffer in values]
         last, most = open_runs.pop(index, (0, 0))
         most = max(most, last + own + sum(values[buffer].bytes for buffer in made))

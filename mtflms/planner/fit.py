@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from mtflms.planner.estimates import worst_order_bytes
 from mtflms.planner.planner import NoRoomError, Plan, Planner
-from mtflms.planner.program import NONE, Program
+from mtflms.planner.program import HOST, NONE, Program
 from mtflms.planner.search import Room
-from mtflms.planner.state import Piece, Streamed, movable_state, stream
+from mtflms.planner.state import Piece, is_unwieldy, large_tables, movable_state
+from mtflms.planner.streaming import Streamed, stream
 
 # For what no Program shows: small summaries, and the scratch space of a card's libraries.
 MARGIN_SHARE = 0.03
@@ -25,16 +26,21 @@ _BUSY_LINK = 0.6  # The share of a step in which one direction copies.
 
 @dataclass(frozen=True)
 class Fit:
-    """With state on the host, the Plan is one of `streamed.program`."""
+    """With state on the host, the Plan is one of `streamed.program`. `too_large` is as for `stream`."""
 
     plan: Plan
     on_host: Sequence[Piece] = ()
     streamed: Streamed | None = None
+    too_large: frozenset[int] = frozenset()
 
 
 def fits_in_any_order(program: Program, budgets: Mapping[int, int], margin_share: float = MARGIN_SHARE) -> bool:
+    """With room to spare for the largest tensor, since no replay of the allocator says where it will find some."""
     share = 1 - margin_share - _UNORDERED_SHARE
-    return all(worst_order_bytes(program, card) <= share * budget for card, budget in budgets.items())
+    return not any(own.role == "open stack" and own.card != HOST for own in program.tensors) and all(
+        worst_order_bytes(program, card) <= share * (budget - largest_bytes(program, card))
+        for card, budget in budgets.items()
+    )
 
 
 def largest_bytes(program: Program, card: int) -> int:
@@ -56,7 +62,21 @@ def fit(
     """
     rooms = _within(budgets, margin_share)
     settled, state = _state(program, offload_state, on_host)
-    choices = [_Choice(program, settled + pieces, rooms) for pieces in _choices(program, settled, state, rooms)]
+    best = _best(_Choice(program, settled + pieces, rooms) for pieces in _choices(program, settled, state, rooms))
+    if not best.plan and offload_state and (too_large := _too_large(program, settled, budgets)):
+        first = [piece for piece in state if piece.kind == "variable" and _elements(program, piece) in too_large]
+        settled, state = settled + first, [piece for piece in state if piece not in first]
+        ways = _choices(program, settled, state, rooms)
+        best = _best(_Choice(program, settled + pieces, rooms, too_large) for pieces in ways)
+    if best.plan is None:
+        assert best.refusal
+        raise _smallest_budget(best.planner.program, budgets, margin_share, best.refusal) from None
+    return Fit(best.plan, best.pieces, best.streamed, best.too_large)
+
+
+def _best(ways: Iterable[_Choice]) -> _Choice:
+    """If none has a plan, it is the last."""
+    choices = list(ways)
     best: _Choice | None = None
     cramped = []
     for choice in choices:
@@ -75,34 +95,71 @@ def fit(
             best = choice
         elif best:
             break
-    if best is None or best.plan is None:
-        assert choices[-1].refusal
-        raise _smallest_budget(choices[-1].planner.program, budgets, margin_share, choices[-1].refusal) from None
-    return Fit(best.plan, best.pieces, best.streamed)
+    return best or choices[-1]
 
 
 def _state(program: Program, offload_state: bool, on_host: Collection[str] | None) -> tuple[list[Piece], list[Piece]]:
-    """What is on the host already, and what may go there."""
-    pieces = movable_state(program) if offload_state or on_host else []
-    settled = [piece for piece in pieces if piece.loop == NONE and program.tensors[piece.key].name in (on_host or ())]
-    return settled, [piece for piece in pieces if offload_state and (on_host is None or piece.loop != NONE)]
+    """What has to be on the host, and what may go there."""
+    settled, state = [], []
+    may_move = {"stack": True, "sum": offload_state, "variable": offload_state and on_host is None}
+    for piece in movable_state(program):
+        tensor = program.tensors[piece.key] if piece.kind != "sum" else None
+        if tensor and (tensor.role == "open stack" or tensor.name in (on_host or ())):
+            settled.append(piece)
+        elif may_move[piece.kind]:
+            state.append(piece)
+    return settled, state
+
+
+def _elements(program: Program, variable: Piece) -> int:
+    return math.prod(program.tensors[variable.key].shape)
+
+
+def _too_large(program: Program, settled: Sequence[Piece], budgets: Mapping[int, Room]) -> frozenset[int]:
+    """The sizes of the variables that the host updates, where a card cannot."""
+    variables = [piece for piece in settled if piece.kind == "variable"]
+    unwieldy = (piece for piece in variables if is_unwieldy(piece.bytes, budgets[piece.card].card_bytes))
+    return large_tables(program).union(_elements(program, piece) for piece in unwieldy)
 
 
 def smallest_budget(
-    program: Program, budgets: Mapping[int, Room], offload_state: bool, on_host: Collection[str] | None = None
-) -> int:
-    """The budget that `fit` names when it refuses. The sizes in `budgets` are only where the search starts."""
+    program: Program,
+    budgets: Mapping[int, Room],
+    offload_state: bool,
+    on_host: Collection[str] | None = None,
+    margin_share: float = MARGIN_SHARE,
+) -> NoRoomError:
+    """What `fit` raises when it refuses. The sizes in `budgets` are only where the search starts."""
+    start = NoRoomError(NONE, min(room.card_bytes for room in budgets.values()))
+    return _smallest_budget(_leanest(program, offload_state, on_host), budgets, margin_share, start)
+
+
+def has_room(
+    program: Program,
+    budgets: Mapping[int, Room],
+    offload_state: bool,
+    on_host: Collection[str] | None,
+    margin_share: float,
+) -> bool:
+    """Whether `fit` would find a plan."""
+    rooms = _within(budgets, margin_share)
+    planner = Planner(_leanest(program, offload_state, on_host), rooms)
+    return all(planner.least(card).needed_bytes <= room.card_bytes for card, room in rooms.items())
+
+
+def _leanest(program: Program, offload_state: bool, on_host: Collection[str] | None) -> Program:
     state = [piece for pieces in _state(program, offload_state, on_host) for piece in pieces]
-    leanest = stream(program, state).program if state else program
-    start = NoRoomError(NONE, min(room.card_bytes for room in budgets.values()), "", 0, 0)
-    return _smallest_budget(leanest, budgets, MARGIN_SHARE, start).needed_bytes
+    too_large = large_tables(program) if offload_state else frozenset()
+    return stream(program, state, too_large).program if state or too_large else program
 
 
 class _Choice:
     """The Program with `pieces` of its state on the host. Nothing is worked out until it is asked for."""
 
-    def __init__(self, program: Program, pieces: list[Piece], rooms: Mapping[int, Room]) -> None:
-        self._program, self.pieces = program, pieces
+    def __init__(
+        self, program: Program, pieces: list[Piece], rooms: Mapping[int, Room], too_large: frozenset[int] = frozenset()
+    ) -> None:
+        self._program, self.pieces, self.too_large = program, pieces, too_large
         self.rooms = {
             card: dataclasses.replace(room, host_bytes=room.host_bytes - bytes_of(pieces, card))
             for card, room in rooms.items()
@@ -111,7 +168,7 @@ class _Choice:
 
     @cached_property
     def streamed(self) -> Streamed | None:
-        return stream(self._program, self.pieces) if self.pieces else None
+        return stream(self._program, self.pieces, self.too_large) if self.pieces or self.too_large else None
 
     @cached_property
     def planner(self) -> Planner:
@@ -163,14 +220,14 @@ def _choices(
     program: Program, settled: Sequence[Piece], state: Sequence[Piece], rooms: Mapping[int, Room]
 ) -> Iterator[list[Piece]]:
     """Ever more of the state, in its order. The last choice is all of it."""
-    sums = [piece for piece in state if piece.loop != NONE]
+    sums = [piece for piece in state if piece.kind == "sum"]
     held = {card: program.resident_bytes(card) + bytes_of(sums, card) - bytes_of(settled, card) for card in rooms}
     last = None
     for share in (1.0, *_STATE_SHARES):
         excess = {card: held[card] - share * room.card_bytes for card, room in rooms.items()}
         pieces = []
         for piece in state if share < 1 else ():
-            if excess.get(piece.card, 0) > 0:
+            if excess.get(piece.card, 0) > 0 or not share:
                 excess[piece.card] -= piece.bytes
                 pieces.append(piece)
         is_hopeless = share == 1 and state and max(excess.values()) > 0
@@ -196,5 +253,5 @@ def _smallest_budget(
         rooms = _within({c: dataclasses.replace(room, card_bytes=budget) for c, room in budgets.items()}, margin_share)
         planner = Planner(program, rooms)
         error = max((planner.least(card) for card in rooms), key=lambda least: least.needed_bytes)
-    error.needed_bytes = budget
+    error.margin_bytes, error.needed_bytes = budget - error.needed_bytes, budget
     return error

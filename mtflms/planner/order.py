@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections import defaultdict
 from typing import NamedTuple
 
 from scipy import sparse
@@ -49,12 +48,8 @@ def choose_order(program: Program, window_bytes: int = 0) -> Order:
 
 
 def _guards(program: Program) -> list[tuple[int, int]]:
-    writers = defaultdict(list)
-    for index, op in enumerate(program.ops):
-        for variable in op.writes:
-            writers[variable].append(index)
+    writers = program.writers
     source = {index: index for index in writers}  # The variable that a tensor shows, through views and receives.
-    behind = program.effects_behind
     unguarded: dict[int, set[int]] = {}  # No edge can start at these readers, so the ops after them stand in.
     guards = []
     for index, op in enumerate(program.ops):
@@ -75,7 +70,7 @@ def _guards(program: Program) -> list[tuple[int, int]]:
             (index, writer)
             for variable in sorted(read.difference(op.writes))
             for writer in writers[variable]
-            if behind[writer] & ~behind[index]
+            if not program.waits(index, writer)
         ]
     return list(dict.fromkeys(guards))
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mtflms.planner import allocator, collectives
 from mtflms.planner.edits import Edits, make_edits
 from mtflms.planner.order import Order, choose_order
-from mtflms.planner.program import NONE, Program
+from mtflms.planner.program import NONE, Program, Tensor
 from mtflms.planner.search import Room, best_schedule, leanest_schedule
 from mtflms.planner.simulate import Simulation, host_peak_bytes, simulate
 from mtflms.planner.swaps import Gaps, Schedule
@@ -73,13 +73,26 @@ class Plan:
         return make_edits(self.program, self.order, schedules, {op: body.edits() for op, body in self.loops.items()})
 
 
+@dataclass(eq=False)
 class NoRoomError(Exception):
-    """On `card`, the op `op` needs `needed_bytes` even when every idle buffer is on the host."""
+    """A card needs `needed_bytes` even when every idle buffer is on the host. That is the sum of the other sizes.
 
-    def __init__(self, card: int, needed_bytes: int, op: str, op_bytes: int, resident_bytes: int) -> None:
-        super().__init__(f"{op} needs {needed_bytes} bytes")
-        self.card, self.needed_bytes, self.op, self.op_bytes = card, needed_bytes, op, op_bytes
-        self.resident_bytes = resident_bytes
+    Attributes:
+        op: The name of the op that sets it. `operands` are its inputs and outputs, and `op_bytes` has its temporaries.
+        held_bytes: What else cannot leave the card just then, such as what a loop carries.
+        scattered_bytes: What is free, but in pieces that are too small.
+    """
+
+    card: int
+    needed_bytes: int
+    op: str = ""
+    op_type: str = ""
+    operands: tuple[Tensor, ...] = ()
+    op_bytes: int = 0
+    resident_bytes: int = 0
+    held_bytes: int = 0
+    scattered_bytes: int = 0
+    margin_bytes: int = 0
 
 
 class Planner:
@@ -104,12 +117,20 @@ class Planner:
         timeline = self._with_loops(card, {index: (least.needed_bytes, 0.0) for index, least in inner.items()})
         leanest = leanest_schedule(timeline, self.costs[card])
         usage, needed = leanest.usage, allocator.needed_bytes(leanest)
-        op = timeline.steps[int(usage.argmax())].op
-        resident = self.program.resident_bytes(card)
-        if op in inner:
-            return NoRoomError(card, needed, inner[op].op, inner[op].op_bytes, resident)
-        name = self.program.ops[op].name if op != NONE else "the step's inputs and results"
-        return NoRoomError(card, needed, name, int(usage.max()) - timeline.fixed_bytes, resident)
+        step, program, peak = timeline.steps[int(usage.argmax())], self.program, int(usage.max())
+        error = NoRoomError(card, needed, "the step's inputs and results")
+        if step.op in inner:
+            error = inner[step.op]
+        elif step.op != NONE:
+            op, followed = program.ops[step.op], step.reads + step.makes
+            tensors = (own for own in dict.fromkeys(op.inputs + op.outputs) if program.buffer_of[own] in followed)
+            error = NoRoomError(card, needed, op.name, op.type, tuple(program.tensors[own] for own in tensors))
+            error.op_bytes = step.workspace_bytes + sum(timeline.size[buffer] for buffer in followed)
+        resident, scattered = program.resident_bytes(card), needed - peak + error.scattered_bytes
+        held = max(0, needed - resident - error.op_bytes - scattered)
+        return dataclasses.replace(
+            error, needed_bytes=needed, resident_bytes=resident, held_bytes=held, scattered_bytes=scattered
+        )
 
     def plan(self, rooms: Mapping[int, Room]) -> Plan:
         """Raises NoRoomError."""

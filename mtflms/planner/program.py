@@ -5,7 +5,6 @@ Ops and tensors are named by their index. A card is an index into `Program.cards
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,14 +34,18 @@ class Work(NamedTuple):
 
 
 class Tensor(NamedTuple):
-    """A tensor that is no view owns a buffer. In a loop's body, what the outer graph owns has no bytes."""
+    """A tensor that is no view owns a buffer. In a loop's body, what the outer graph owns has no bytes.
+
+    A `stack` is all that some ops of a loop keep from its iterations. Of an `open stack` only one iteration's bytes
+    are known, so it cannot stay on a card.
+    """
 
     name: str
     op: int
     card: int
     bytes: int
     view_of: int = NONE
-    role: Literal["value", "variable", "constant"] = "value"
+    role: Literal["value", "variable", "constant", "stack", "open stack"] = "value"
     stays_because: str = ""  # Why it may be neither swapped nor recomputed, if so.
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
@@ -55,6 +58,7 @@ class Loop(NamedTuple):
     trips: int
     carried: tuple[int, ...]
     accumulators: tuple[tuple[int, int, int], ...] = ()  # For each carried sum: its input, body result and output.
+    at_once: int = 1  # How many iterations may overlap without a plan.
 
 
 class Op(NamedTuple):
@@ -74,6 +78,7 @@ class Op(NamedTuple):
     has_effect: bool = False  # It changes something that outlives the step: a variable, or the place in the input.
     loop: Loop | None = None
     is_collective: bool = False  # It waits for other ranks, or holds an op that does. See Note [Collectives].
+    stack: str = ""  # The stack that it fills, empties or passes on. The op of type Stack has its tensor.
 
     @property
     def workspace_bytes(self) -> int:
@@ -129,9 +134,17 @@ class Program:
             masks.append(mask)
         return masks
 
+    def waits(self, op: int, writer: int) -> bool:
+        return not self.effects_behind[writer] & ~self.effects_behind[op]
+
     @cached_property
-    def writer_counts(self) -> Counter[int]:
-        return Counter(variable for op in self.ops for variable in op.writes)
+    def writers(self) -> dict[int, list[int]]:
+        """The ops that change each variable, in their order."""
+        found: dict[int, list[int]] = {}
+        for index, op in enumerate(self.ops):
+            for variable in op.writes:
+                found.setdefault(variable, []).append(index)
+        return found
 
     def runs_on(self, op: Op, card: int) -> bool:
         """A loop runs on every card that its body uses."""
@@ -148,7 +161,7 @@ class Program:
                 yield index, tensor
 
     def resident_bytes(self, card: int) -> int:
-        """The variables and constants, which are on the card between steps too."""
+        """The variables, constants and stacks, which count as on the card all of the time."""
         return sum(tensor.bytes for _, tensor in self.buffers_on(card) if tensor.role != "value")
 
     def all_ops(self, trips: int = 1) -> Iterator[tuple[Program, Op, int]]:

@@ -21,6 +21,11 @@ from mtflms.report.scopes import layer_of
 
 _CURVE_POINTS = 2000
 _SHOWN_TRIPS = 32
+_KINDS: dict[str, Literal["variable", "activation"]] = {
+    "variable": "variable",
+    "stack": "activation",
+    "open stack": "activation",
+}
 _ROW_SHARE = 1 / 4096  # A tensor gets a row if it is at least this share of the unswapped peak.
 
 
@@ -33,7 +38,7 @@ def describe_stock(
         TensorRow(
             tensor.name,
             layer_of(tensor.name),
-            "variable" if tensor.role == "variable" else "activation" if buffer in at_peak else "temporary",
+            _KINDS.get(tensor.role, "activation" if buffer in at_peak else "temporary"),
             tensor.dtype,
             tensor.shape,
             dimensions.get(tensor.name, ""),
@@ -84,6 +89,9 @@ def describe_plan(device: Device, plan: Plan, card: int, state_bytes: int = 0) -
             reason = "the card cannot keep all of the state, so it lives on the host and is loaded for each use"
             is_loaded = changes.get(tensor.name, {}).get("at_planned_peak", False)
             changes[tensor.name] = {"action": "streamed", "reason": reason, "at_planned_peak": is_loaded}
+        elif "stack" in tensor.role and tensor.card == HOST:
+            reason = "a loop keeps it from each iteration, and it waits on the host"
+            changes[tensor.name] = {"action": "swapped", "reason": reason, "at_planned_peak": False}
     times, usage = _usage_over_time(plan, card)
     bound, link = _bound(plan, card), own.room.costs.link
     return dataclasses.replace(

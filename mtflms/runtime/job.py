@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ class Job:
         find_step: Declares the step before any session runs it, which lets its variables live on the host.
         is_off: Keeps mtflms out of this graph's sessions altogether.
         is_wrapped: Whether a wrapper can build the graph again.
+        replicas: The threads in which a wrapper has run the model_fn. A strategy has one for each card.
         declared: The plan of the declared step.
         latest: The plan that the step last ran with.
     """
@@ -65,6 +67,7 @@ class Job:
     report_dir: str | None = None
     is_off: bool = False
     is_wrapped: bool = False
+    replicas: set[threading.Thread] = field(default_factory=set)
     has_hook: bool = False
     declared: Plan | None = None
     latest: Plan | None = None
@@ -91,7 +94,8 @@ class Job:
         """For a new session, which sees the graph as it is now."""
         names = tuple(card.name for card in cards)
         if self._copy is None or (self._copy.version, self._copy.cards) != (graph.version, names):
-            self._copy = SessionGraph(graph, names)
+            swap = self.settings.swap_for([])
+            self._copy = SessionGraph(graph, names, frees_variables=bool(swap and swap.enabled))
         return self._copy
 
     def forget(self) -> None:

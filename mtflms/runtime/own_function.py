@@ -87,8 +87,11 @@ def call(function: AtomicFunction, arguments: Sequence[tf.Tensor], metadata: tf.
 def _start(counters: Iterable[Node]) -> None:
     for counter in counters:
         with tf.device(counter.device):
-            handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[3], shared_name=counter.attrs["shared_name"].s)
-            tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(seeded.first_value(counter), tf.int64))
+            value = tf.constant(seeded.first_value(counter), tf.int64)
+            handle = tf.raw_ops.VarHandleOp(
+                dtype=tf.int64, shape=value.shape, shared_name=counter.attrs["shared_name"].s
+            )
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import math
 import os
 import re
 import time
@@ -26,6 +27,7 @@ from mtflms.graph import optimize
 from mtflms.graph.nodes import Node, Shape, producer
 from mtflms.graph.op_types import is_collective, is_product
 from mtflms.graph.passes import seeded
+from mtflms.graph.read.bounds import BY_THE_DATA
 from mtflms.graph.step import Step
 from mtflms.pipeline import does_not_fit, planning, proof, reading
 from mtflms.pipeline.model_facts import ModelFacts
@@ -37,7 +39,7 @@ from mtflms.placement.slices import slice_findings
 from mtflms.planner import state
 from mtflms.planner.costs import Costs
 from mtflms.planner.planner import NoRoomError
-from mtflms.planner.program import NONE, Program
+from mtflms.planner.program import Program
 from mtflms.report import terminal
 from mtflms.runtime import card_checks, journal, recovery
 from mtflms.runtime.job import Job, Settings
@@ -72,6 +74,8 @@ class Question:
         seen: The shapes of the batch at hand.
         on_host: The tensors of the variables that live on the host. With None, the plan chooses them.
         is_compiled: Whether XLA is to compile the whole of it.
+        measured: The elements to count for tensors of unknown size. See Note [Measured sizes].
+        is_hopeful: Whether what depends on the data counts as small until it is measured, and not as large as can be.
         prepared: Grappler takes seconds, so its results for this step are kept here, by `truths`.
     """
 
@@ -84,12 +88,19 @@ class Question:
     on_host: frozenset[str] | None = frozenset()
     is_compiled: bool = False
     prepared: dict[frozenset[tuple[str, bool]], Step] = field(default_factory=dict)
+    measured: Mapping[str, int] = field(default_factory=dict)
+    is_hopeful: bool = False
+
+    @property
+    def serves_a_model(self) -> bool:
+        """A function that runs no model needs a plan too, if it has variables on the host."""
+        return self.job.find_step is not None or self.step.runs_a_model
 
     @property
     def is_aside(self) -> bool:
         """Whether it runs beside the declared step, and is not that step with other fetches, feeds or sizes."""
         declared = self.job.declared.question.step if self.job.declared else None
-        return declared is not None and not self.step.is_a_form_of(declared)
+        return not self.serves_a_model or (declared is not None and not self.step.is_a_form_of(declared))
 
     @functools.cached_property
     def model(self) -> ModelFacts:
@@ -119,22 +130,23 @@ class Question:
                 n: tuple(size or 1 for size in s) for n, s in reading.inputs_of(self.step).items() if s.rank is not None
             }
             with contextlib.suppress(ConfigError):  # Such as for a convolution that is wider than 1.
-                return reading.read(step, ones | known, cards, (), limits), []
-            return reading.read(step, {}, cards, (), limits), []
+                return reading.read(step, ones | known, cards, None, limits), []
+            return reading.read(step, {}, cards, None, limits), []
         try:
-            read = reading.read(step, known, cards, swap.exclude, limits)
+            read = reading.read(step, known, cards, swap, limits, self.is_hopeful)
         except ConfigError as error:
             if self.seen and known == self.seen:  # The batch itself is at fault, and a program may catch stock's error.
                 raise tf.errors.InvalidArgumentError(None, None, error.finding.message) from None
             raise
         if stuck := _cannot_stream(read.reading.program, self.on_host or frozenset()):
-            read = reading.read(self.preparation.on_host(step, stuck), known, cards, swap.exclude, limits)
+            read = reading.read(self.preparation.on_host(step, stuck), known, cards, swap, limits, self.is_hopeful)
         reading.require_input_shapes(self.step, read.context, known, self.model.features)
         reading.require_in_sight(self.step, read.context)
+        read = read.measuring(self.measured, self.is_hopeful, self.preparation.draws_scope)
         if self.model.mode != "train":
-            return read, reading.doubts(read.context)
+            return read, reading.doubts(read)
         reading.require_matches(self.step, read.context, swap)
-        return read, [*reading.doubts(read.context), *unmatched]
+        return read, [*reading.doubts(read), *unmatched]
 
 
 @dataclass(eq=False)
@@ -178,12 +190,12 @@ class Plan:
         if self.proven:
             return self.proven.applied.step
         if self.decision.action == "left_alone" and not _has_compiled_work(question):
-            return question.prepared[frozenset(question.truths.items())]
+            return self.read.context.step if self.read.watch else question.prepared[frozenset(question.truths.items())]
         return question.preparation.without_a_plan(question.step)
 
 
 def make_plan(question: Question) -> Plan:
-    for tell in PROCESS.before_planning:
+    for tell in PROCESS.before_planning if question.serves_a_model else ():
         tell(question)
     settings, model, session = question.job.settings, question.model, question.session
     placement_config = settings.placement or PlacementConfig()
@@ -209,10 +221,10 @@ def make_plan(question: Question) -> Plan:
             decision = planning.decide(program, hardware, swap, question.on_host)
         except NoRoomError as error:
             assert swap is not None
-            budget_bytes, exist = hardware.budgets(swap)[error.card], question.job.find_step is None
-            raise does_not_fit.refusal(
-                error, cards[error.card], budget_bytes, swap, model, settings.limits, exist
-            ) from None
+            if _may_hope(question, read, hardware, swap):
+                return make_plan(dataclasses.replace(question, is_hopeful=True))
+            refused = does_not_fit.Refused(error, program, hardware, swap, question.on_host)
+            raise refused.error_for_a_run(model, settings.limits) from None
         report.set(
             action=decision.action, devices=planning.devices_of(program, decision, hardware, swap, model.dimensions())
         )
@@ -222,12 +234,26 @@ def make_plan(question: Question) -> Plan:
             proven = proof.carry_out(read, decision.fitted)
             report.set(host_budget_bytes=hosts().budget_bytes)
         if decision.action not in ("disabled", "not_planned"):
+            findings += _about_tables(program, decision)
             findings += [*ranks.on_another_ranks_card(cards, used), *_about_options(question, bool(proven))]
         report.set(planning_seconds=time.perf_counter() - started)
     report.publish(findings)
     if not report.is_quiet:
         terminal.print_plan(journal.without_noted(report.value))
     return Plan(question, settings, swap, read, hardware, decision, proven, report, [question.shapes(swap)])
+
+
+def _may_hope(question: Question, read: Read, hardware: Hardware, swap: SwapConfig) -> bool:
+    """Stock may fit if the data keeps a size well below its bound. On a whole card, trying can pass no budget."""
+    budgets, nodes = hardware.budgets(swap), read.context.step.nodes.values()
+    is_whole = all(budgets[n] >= card.limit_bytes - card.taken_bytes for n, card in hardware.cards.items())
+    follows_the_data = read.watch or any(node.op in BY_THE_DATA and _is_open(question.step, node) for node in nodes)
+    return bool(is_whole and follows_the_data and not question.is_hopeful)
+
+
+def _is_open(step: Step, node: Node) -> bool:
+    op = step.source_op(node.name)
+    return op is None or not op.outputs[0].shape.is_fully_defined()
 
 
 def _hardware(question: Question, program: Program, swap: SwapConfig | None, hosts: Callable[[], Hosts]) -> Hardware:
@@ -253,7 +279,7 @@ def _hardware(question: Question, program: Program, swap: SwapConfig | None, hos
 
 def _cannot_stream(program: Program, on_host: frozenset[str]) -> set[str]:
     streamed = (
-        {program.tensors[piece.key].name for piece in state.movable_state(program) if piece.loop == NONE}
+        {program.tensors[piece.key].name for piece in state.movable_state(program) if piece.kind == "variable"}
         if on_host
         else set()
     )
@@ -262,6 +288,14 @@ def _cannot_stream(program: Program, on_host: frozenset[str]) -> set[str]:
 
 def _has_compiled_work(question: Question) -> bool:
     return question.is_compiled or bool(optimize.compiled_functions(question.step.nodes, question.step.library))
+
+
+def _about_tables(program: Program, decision: Decision) -> list[Finding]:
+    sizes = decision.fitted.too_large if decision.fitted else ()
+    variables = [own for own in program.tensors if own.role == "variable" and math.prod(own.shape) in sizes]
+    message = "The card has no room for the update of a variable of shape {}, so the host computes it, which is slower."
+    fix = "A larger card or budget keeps it on the card."
+    return [Finding("update_on_host", "warning", message.format(list(own.shape)), fix) for own in variables[:1]]
 
 
 def _about_options(question: Question, has_plan: bool) -> list[Finding]:

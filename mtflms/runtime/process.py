@@ -29,6 +29,7 @@ class Process:
         watches_sessions: Whether any session may come to need a plan, and not only one on a graph that has a Job.
         functions: The Limits for every function, if IBM's classes have asked for that. `models` has those for some.
         version: It changes with each of the above.
+        trains_eagerly: Whether gradients have been computed op by op.
         report_dir: For steps that have no model_dir.
         before_planning: They are told of each step that is about to be planned, and may raise.
         training_hooks: Functions of an EstimatorSpec and the batch size. Each may return a hook for that training.
@@ -41,6 +42,7 @@ class Process:
     functions: Limits | None = None
     models: weakref.WeakKeyDictionary[object, Limits] = field(default_factory=weakref.WeakKeyDictionary)
     version: int = 0
+    trains_eagerly: bool = False
     report_dir: str = "mtflms-report"
     before_planning: list[Callable[[Question], None]] = field(default_factory=list)
     training_hooks: list[MakeHook] = field(default_factory=list)

@@ -14,6 +14,8 @@ import tensorflow.compat.v1 as tf
 from mtflms.devices.cards import PeakMeter, Session
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding
+from mtflms.graph.nodes import Shape
+from mtflms.graph.passes.sizes import Watch
 from mtflms.graph.step import Step
 from mtflms.pipeline.prepare import Preparation
 from mtflms.runtime import measuring, recovery, serving
@@ -24,6 +26,7 @@ Value: TypeAlias = np.ndarray | tf.Tensor
 StockRun = Callable[[tf.RunOptions | None, tf.RunMetadata | None], list[Value]]
 
 _MOST_PLANS = 16
+_GROWTH = 1.5  # A tensor of unknown size counts as so many times the most that it has had.
 
 
 class Installed(Protocol):
@@ -39,10 +42,11 @@ class Installed(Protocol):
 
 @dataclass(eq=False)
 class Run:
-    """One kind of run: a captured step, and what has been learned about it."""
+    """One kind of run: a captured step, and what has been learned about it. `on_host` is as in a Question."""
 
     step: Step
     is_compiled: bool = False
+    on_host: frozenset[str] = frozenset()
     served_by: WeakKeyDictionary[Plan, bool] = field(default_factory=WeakKeyDictionary)
     prepared: dict[frozenset[tuple[str, bool]], Step] = field(default_factory=dict)
 
@@ -51,7 +55,9 @@ class Run:
         shapes = {node.name: tf.TensorShape(node.attrs["shape"].shape) for node in feeds}
         self.conditions = [n.name for n in feeds if n.dtype("dtype") == tf.bool and shapes[n.name].rank in (0, None)]
         self.open_feeds = [
-            n.name for n in feeds if n.dtype("dtype") != tf.resource and not shapes[n.name].is_fully_defined()
+            n.name
+            for n in feeds
+            if n.dtype("dtype") not in (tf.resource, tf.variant) and not shapes[n.name].is_fully_defined()
         ]
 
 
@@ -68,7 +74,8 @@ class Runner:
     ) -> None:
         self._job, self._preparation, self._session, self._install = job, preparation, session, install
         self._plans = [declared] if declared else []  # The one that ran last is last.
-        self._on_host = declared.host_state if declared else frozenset()
+        self._measured: dict[str, int] = {}
+        self._readings: dict[Plan, Installed] = {}  # Of the sizes that a plan's steps have noted.
         self._installed: dict[Plan, Installed] = {}
         self._meters: dict[Plan, PeakMeter | None] = {}  # Of the plans whose first step is still to come.
         self._lock = threading.RLock()
@@ -86,10 +93,11 @@ class Runner:
         stock: StockRun | None,
         options: tf.RunOptions | None,
         metadata: tf.RunMetadata | None,
+        parts: Mapping[str, Shape] | None = None,
     ) -> list[Value]:
-        """`stock` runs the program's own step, where that is possible."""
+        """`stock` runs the program's own step, where that is possible. `parts` are the shapes inside fed optionals."""
         with self._lock:
-            plan = self._plan_for(run, values)
+            plan = self._plan_for(run, values, parts or {})
             if stock is None or self._needs_a_copy(plan):
                 installed = self._installed.get(plan) or self._installing(plan)
                 stock = lambda options, metadata: installed.run(run.step, values, options, metadata)  # noqa: E731
@@ -105,7 +113,21 @@ class Runner:
             raise
         if not plan.report.is_quiet:
             self._job.latest, self._job.steps_run = plan, self._job.steps_run + 1
+        if plan.read.watch and self._install and plan in self._installed:
+            with self._lock:
+                self._follow_sizes(plan, plan.read.watch, self._install)
         return results
+
+    def _follow_sizes(self, plan: Plan, watch: Watch, install: Callable[[Step], Installed]) -> None:
+        """Drops a plan that a size has outgrown, or that moves tensors on a guess. See Note [Measured sizes]."""
+        if plan not in self._readings:
+            self._readings[plan] = install(watch.reading)
+        (noted,) = self._readings[plan].run(watch.reading, {}, None, None)
+        sizes = {name: size for name, size in zip(watch.counted, np.asarray(noted).tolist(), strict=True) if size}
+        was_guessed = plan.proven and sizes and not plan.question.measured
+        if was_guessed or any(size > watch.counted[name] for name, size in sizes.items()):
+            self._measured |= {n: max(int(_GROWTH * size), self._measured.get(n, 0)) for n, size in sizes.items()}
+            self._drop(plan)
 
     def _serving(self, run: Run) -> list[Plan]:
         settings = self._job.settings
@@ -114,9 +136,9 @@ class Runner:
         run.served_by |= {p: serving.serves_fetches(p, run.step) for p in self._plans if p not in run.served_by}
         return [plan for plan in self._plans if run.served_by[plan]]
 
-    def _plan_for(self, run: Run, values: Mapping[str, Value]) -> Plan:
+    def _plan_for(self, run: Run, values: Mapping[str, Value], parts: Mapping[str, Shape]) -> Plan:
         truths = {name: bool(values[name]) for name in run.conditions if values[name].shape == ()}
-        seen = {f"{name}:0": tuple(values[name].shape) for name in run.open_feeds}
+        seen = {f"{name}:0": tuple(values[name].shape) for name in run.open_feeds} | dict(parts)
         plans = sorted(self._serving(run), key=lambda plan: plan.stock_bytes)
         plan = next((own for own in plans if serving.is_known_to_hold(own, truths, seen)), None)
         alike = [own for own in plans if own.question.truths.items() <= truths.items()]
@@ -124,7 +146,7 @@ class Runner:
             with collector_paused():
                 plan = alike[-1] if serving.prove_for(alike[-1], seen) else None
         if plan is None:
-            facts = (truths, seen, self._on_host, run.is_compiled, run.prepared)
+            facts = (truths, seen, run.on_host, run.is_compiled, run.prepared, dict(self._measured))
             plan = make_plan(Question(self._job, run.step, self._preparation, self._session, *facts))
             self._meters[plan] = measuring.start(plan, self._session)
         self._plans = [*(own for own in self._plans if own is not plan), plan]
@@ -151,3 +173,4 @@ class Runner:
         self._plans = [own for own in self._plans if own is not plan]
         self._meters.pop(plan, None)
         self._installed.pop(plan, None)
+        self._readings.pop(plan, None)

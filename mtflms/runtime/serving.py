@@ -61,6 +61,8 @@ def is_known_to_hold(plan: Plan, truths: Mapping[str, bool], seen: Mapping[str, 
 
 def prove_for(plan: Plan, seen: Mapping[str, Shape]) -> bool:
     """Tries the proof again for a batch of a new shape. That costs less than a plan, and takes no memory."""
+    if plan.read.watch:
+        return False
     known = {**plan.sizes[0], **seen}
     try:
         read = plan.read.for_inputs(known)

@@ -71,9 +71,7 @@ class Built:
         (host,) = Hosts.of(question.step, cards, [0], swap._host_budget_bytes(), None).memory.values()
         if sizes:
             read = read.resized(functools.cache(lambda shape: tuple(resized(size, sizes) for size in shape)))
-            return Capture(
-                self.facts.setting, _with_trips(read.reading.program, sizes), swap, host, report, question.on_host, {}
-            )
+            return Capture(self.facts.setting, read.reading.program, swap, host, report, question.on_host, {})
         placement, faults = work.weigh(read.context.step, program, cards)
         report = dataclasses.replace(report, placement=placement, findings=(*report.findings, *faults, *doubts))
         return Capture(self.facts.setting, program, swap, host, report, question.on_host, question.model.dimensions())
@@ -89,13 +87,3 @@ def resized(size: int, sizes: Sizes) -> int:
         while size and size % prime == 0:
             size, factor = size // prime, factor * instead
     return size * factor
-
-
-def _with_trips(program: Program, sizes: Sizes) -> Program:
-    ops = [
-        op._replace(loop=op.loop._replace(trips=resized(op.loop.trips, sizes), body=_with_trips(op.loop.body, sizes)))
-        if op.loop
-        else op
-        for op in program.ops
-    ]
-    return dataclasses.replace(program, ops=tuple(ops))

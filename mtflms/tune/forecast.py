@@ -10,8 +10,9 @@ from mtflms.devices.cards import Card
 from mtflms.errors import DoesNotFitError
 from mtflms.findings import Finding, gin_flag
 from mtflms.pipeline import planning
+from mtflms.pipeline.does_not_fit import Refused, changes
 from mtflms.pipeline.planning import Decision, Hardware
-from mtflms.planner import fit
+from mtflms.planner import smaller
 from mtflms.planner.costs import Costs, Link
 from mtflms.planner.estimates import stock_profile, worst_order_bytes
 from mtflms.planner.planner import NoRoomError
@@ -82,7 +83,7 @@ class Forecaster:
             lambda number: self._host_room_bytes / len(self._cards),
         )
         self._decision: Decision | None = None
-        self._smallest_bytes: int | None = None
+        self._refused: Refused | None = None
 
     def stock_bytes(self) -> int:
         return max(stock_profile(self._program, card, self._costs.roofline).peak_bytes for card in self._cards)
@@ -106,8 +107,8 @@ class Forecaster:
         try:
             decision = self._decision = planning.decide(self._program, self._hardware, capture.swap, capture.on_host)
         except NoRoomError as error:
-            self._smallest_bytes = error.needed_bytes
-            return Forecast(capture.setting, self._card_refusal(error))
+            self._refused = Refused(error, self._program, self._hardware, capture.swap, capture.on_host)
+            return Forecast(capture.setting, self._card_refusal(self._refused, ""))
         if (fitted := decision.fitted) is None:
             return self._as_stock(decision)
         plans = [fitted.plan.cards[card] for card in self._cards]
@@ -134,6 +135,10 @@ class Forecaster:
 
     def answer(self) -> Answer:
         forecast, capture, machine, decision = self.forecast(), self._capture, self._machine, self._decision
+        if self._refused:  # Looking for what fits takes time, so a search does without.
+            forecast = dataclasses.replace(
+                forecast, refusal=self._card_refusal(self._refused, self._what_fits(self._refused))
+            )
         found = planning.devices_of(
             self._program, decision, self._hardware, capture.swap, capture.dimensions, self._costs.roofline
         )
@@ -167,26 +172,24 @@ class Forecaster:
         return max(seconds.values())
 
     def _smallest_card_bytes(self) -> int:
-        """The search goes upwards, and no card can be smaller than the largest tensor."""
-        if self._smallest_bytes is None:
-            tensors = (own.tensors[tensor] for own, op, _ in self._program.all_ops() for tensor in op.outputs)
-            least_bytes = max([1, *(tensor.bytes for tensor in tensors if tensor.card != HOST)])
-            swap, rooms = self._capture.swap, self._hardware.rooms(self._capture.swap)
-            rooms = {card: dataclasses.replace(room, card_bytes=least_bytes) for card, room in rooms.items()}
-            self._smallest_bytes = fit.smallest_budget(self._program, rooms, swap.offload_state, self._capture.on_host)
+        if self._refused:
+            return self._refused.error.needed_bytes
+        smallest = planning.smallest_budget(self._program, self._hardware, self._capture.swap, self._capture.on_host)
         is_known_to_fit = self._decision and self._decision.action != "disabled"
-        return min(self._smallest_bytes, self._budget_bytes) if is_known_to_fit else self._smallest_bytes
+        return min(smallest, self._budget_bytes) if is_known_to_fit else smallest
 
-    def _card_refusal(self, error: NoRoomError) -> Finding:
-        setting = self._capture.setting
-        ways = "a smaller batch or shorter sequences"
-        if setting.microbatch:
-            ways = "a smaller microbatch, which `mtflms tune` finds" if setting.microbatch > 1 else "shorter sequences"
+    def _card_refusal(self, refused: Refused, other_way: str) -> Finding:
         return DoesNotFitError(
-            f"The step cannot fit in {format_size(self._budget_bytes)}: {error.op} needs "
-            f"{format_size(error.op_bytes)} at once, beside {format_size(error.resident_bytes)} of variables.",
-            f"Take a larger card (--card {size_to_paste(error.needed_bytes)}), or {ways}.",
+            f"The step cannot fit in {format_size(self._budget_bytes)}. {refused.cause}",
+            f"Take a larger card (--card {size_to_paste(refused.error.needed_bytes)}). {other_way}".strip(),
         ).finding
+
+    def _what_fits(self, refused: Refused) -> str:
+        setting, now = self._capture.setting, smaller.sizes_of(self._program)
+        if setting.microbatch:
+            now = smaller.Sizes(setting.microbatch, tuple(length for _, length in setting.lengths or ()))
+        then = refused.sizes_that_fit(now)
+        return f"On this one, the planner fits {changes(now, then)}." if then else refused.nothing_fits
 
     def _host_refusal(self, waiting_bytes: int) -> Finding | None:
         if waiting_bytes <= self._host_room_bytes:

@@ -6,10 +6,13 @@ import itertools
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.nodes import SCOPE, Node, constant
+from mtflms.graph.control_flow import is_loop_switch
+from mtflms.graph.nodes import SCOPE, Node, constant, identity
 from mtflms.graph.passes.transfers import ADOPTS_ITS_INPUT
 from mtflms.graph.placer import host_of
+from mtflms.graph.read.reader import Site
 from mtflms.graph.step import Step
+from mtflms.planner.program import HOST, Program
 
 
 class Editor:
@@ -27,6 +30,8 @@ class Editor:
         self.chains: list[tuple[int, list[str]]] = []
         self.repeats: dict[str, str] = {}
         self._alive: dict[tuple[str, tuple[str, ...]], Node] = {}
+        self._iterations: dict[Program, tuple[str, ...]] = {}
+        self.stacks = {stack.name: stack for stack in step.stacks}
 
     def add(self, node: Node) -> Node:
         """Gives it a fresh name in mtflms' scope."""
@@ -45,6 +50,26 @@ class Editor:
             self._alive[device, iteration] = self.add(constant("alive", 0, tf.int32, device).waiting_for(*iteration))
         alive = self._alive[device, iteration].output()
         return self.add(Node(name, "Merge", (alive,), (), device).with_attrs(T=tf.int32, N=1))
+
+    def iteration(self, program: Program) -> tuple[str, ...]:
+        """In a loop, a node that runs once in each iteration, for what reads only the loop's constants to wait for.
+
+        On the host, too, something must: a device that receives nothing in a loop runs its part of it only once.
+        """
+        if program not in self._iterations:
+            nodes, tensors = self.nodes, program.tensors
+            switches = [op for op in program.ops if op.type == "Switch" and is_loop_switch(nodes, nodes[op.name])]
+            switches.sort(key=lambda op: (op.stack, op.card == HOST, tensors[op.outputs[1]].bytes))
+            self._iterations[program] = tuple(
+                self.add(identity("iteration", counter.output(1), counter.dtype(), counter.device)).name
+                for counter in (nodes[op.name] for op in switches[:1])
+            )
+        return self._iterations[program]
+
+    def connect(self, first: Site, then: Site, program: Program) -> None:
+        """Makes one op of `program` wait for another, whichever branch either is in."""
+        ends, starts = first.exits or (first.node,), then.entries or (then.node,)
+        self.edges += [(end, start, self.iteration(program)) for end in ends for start in starts]
 
     def set_input(self, name: str, position: int, tensor: str) -> None:
         node = self.nodes[name]

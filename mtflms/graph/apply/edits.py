@@ -16,7 +16,7 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.graph.apply.editor import Editor
 from mtflms.graph.apply.state import move_state
-from mtflms.graph.control_flow import Conditions, is_loop_switch
+from mtflms.graph.control_flow import Conditions
 from mtflms.graph.kernels import gpu_kernel
 from mtflms.graph.nodes import SCOPE, Node, identity, producer, pruned
 from mtflms.graph.op_types import ENTERS, TO_CARD, TO_HOST
@@ -25,7 +25,7 @@ from mtflms.graph.read.reader import Reading, Site
 from mtflms.graph.step import Step
 from mtflms.planner.edits import Edits, NewOp
 from mtflms.planner.program import HOST
-from mtflms.planner.state import Streamed
+from mtflms.planner.streaming import Streamed
 
 _COPIES = {"to_host": TO_HOST, "to_card": TO_CARD}
 _NO_XLA = {"_XlaCompile": False, "_XlaScope": None, "_XlaSeparateCompiledGradients": None}
@@ -81,8 +81,7 @@ class _Rewriter:
             name, at = sites[index].slots[position] if sites[index].slots else (sites[index].node, position)
             editor.set_input(name, at, self.tensors[tensor])
         for first, then in edits.edges:
-            ends, starts = sites[first].exits or (sites[first].node,), sites[then].entries or (sites[then].node,)
-            editor.edges += [(end, start, self._iteration) for end in ends for start in starts]
+            editor.connect(sites[first], sites[then], self.program)
         editor.chains += [(card, list(self._links(chain))) for card, chain in edits.chains.items()]
         for index, inside in edits.bodies.items():
             body = sites[index].body
@@ -103,7 +102,7 @@ class _Rewriter:
         buffer is freed: that hole is the best fit there is.
         """
         op, site = self.program.ops[index], self.sites[index]
-        if op.type != "AssignVariableOp" or site.exits or [self.program.writer_counts[v] for v in op.writes] != [1]:
+        if op.type != "AssignVariableOp" or site.exits or len(self.program.writers[op.writes[0]]) != 1:
             return
         assign = self.editor.nodes[site.node]
 
@@ -117,18 +116,9 @@ class _Rewriter:
             again = self.editor.add(node("AssignVariableOp", (assign.inputs[0], copy.output()), "dtype"))
             self.sites[index] = site._replace(exits=(again.name,))
 
-    @functools.cached_property
+    @property
     def _iteration(self) -> tuple[str, ...]:
-        """In a loop, a node that runs once in each iteration, for what reads only the loop's constants to wait for.
-
-        On the host, too, something must: a device that receives nothing in a loop runs its part of it only once.
-        """
-        nodes, program = self.editor.nodes, self.program
-        switches = [op for op in program.ops if op.type == "Switch" and is_loop_switch(nodes, nodes[op.name])]
-        if not switches:
-            return ()
-        counter = nodes[min(switches, key=lambda op: (op.card == HOST, program.tensors[op.outputs[1]].bytes)).name]
-        return (self.editor.add(identity("iteration", counter.output(1), counter.dtype(), counter.device)).name,)
+        return self.editor.iteration(self.program)
 
     def _add(self, new: NewOp) -> None:
         editor, inputs = self.editor, tuple(self.tensors[tensor] for tensor in new.inputs)

@@ -11,13 +11,17 @@ from mtflms.graph.apply.editor import Editor
 from mtflms.graph.nodes import Node, identity, producer
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.reader import Reading, Site
+from mtflms.graph.variables import variable_of
 from mtflms.planner.program import NONE
-from mtflms.planner.state import Origin, Streamed
+from mtflms.planner.streaming import Origin, Streamed
 
 
 def move_state(editor: Editor, reading: Reading, streamed: Streamed) -> Reading:
     mover = _Mover(editor, reading, streamed)
-    return Reading(streamed.program, [mover.site(*own) for own in enumerate(streamed.origins)], mover.tensors)
+    sites = [mover.site(*own) for own in enumerate(streamed.origins)]
+    for first, then in streamed.edges:
+        editor.connect(sites[first], sites[then], streamed.program)
+    return Reading(streamed.program, sites, mover.tensors)
 
 
 class _Mover:
@@ -26,8 +30,9 @@ class _Mover:
         self.tensors = ["" if old == NONE else reading.tensors[old] for old in streamed.old_tensor]
         self.waiting = defaultdict(list)
         for node in editor.nodes.values():
-            for name in node.after:
+            for name in dict.fromkeys(node.before):
                 self.waiting[name].append(node.name)
+        self.reads: dict[tuple[int, int], str] = {}  # By writer and position.
 
     def new(self, op_type: str, like: str, device: str, inputs: tuple[str, ...] = (), **attrs: object) -> Node:
         return self.editor.add(Node(f"state/{like}/{op_type}", op_type, inputs, (), device).with_attrs(**attrs))
@@ -42,12 +47,14 @@ class _Mover:
         if origin.kind == "same":
             return self._loop(index, site) if index in self.streamed.bodies else site
         if origin.kind == "moved":
-            if site.node:
-                editor.to_host(site.node)
+            for name in editor.stacks[op.stack].members if op.type == "Stack" else filter(None, [site.node]):
+                editor.to_host(name)
             return site
         if origin.kind == "update":
-            return self._update(index, editor.nodes[site.node])
+            return self._update(index, origin.of, editor.nodes[site.node])
         host = host_of(self.reading.program.cards[self.reading.program.ops[origin.of].card])
+        if origin.kind == "assign":
+            return self._assign(index, site.node, inputs, host)
         if origin.kind == "holds":
             dtype = tf.as_dtype(self.streamed.program.tensors[op.inputs[0]].dtype)
             made = editor.add(identity(f"state/{producer(inputs[0])}/held", inputs[0], dtype, host))
@@ -55,17 +62,31 @@ class _Mover:
                 *(site.slots[origin.position] if site.slots else (site.node, origin.position)), made.output()
             )
         else:
-            variable = editor.nodes[producer(inputs[0])]
-            is_resource = variable.op == "VarHandleOp"
-            attrs = {"dtype" if is_resource else "T": variable.dtype("dtype")}
-            if origin.kind == "assign":
-                made = self.new("AssignVariableOp" if is_resource else "Assign", site.node, host, inputs, **attrs)
-                for name in self.waiting[site.node]:
-                    editor.nodes[name] = editor.nodes[name].waiting_for(made.name)
-                return Site(made.name)
-            made = self.new("ReadVariableOp" if is_resource else "Identity", site.node, host, inputs, **attrs)
-            editor.nodes[made.name] = made.waiting_for(*editor.nodes[site.node].after)
+            made = self._access("ReadVariableOp", "Identity", site.node, host, inputs)
+            waits = (*editor.nodes[site.node].after, *editor.iteration(self.streamed.program))
+            editor.nodes[made.name], self.reads[origin.of, origin.position] = made.waiting_for(*waits), made.name
         self.tensors[op.outputs[0]] = made.output()
+        return Site(made.name)
+
+    def _variable(self, tensor: str) -> Node:
+        variable = variable_of(self.editor.nodes, tensor)
+        assert variable is not None
+        return variable
+
+    def _access(self, for_resource: str, for_ref: str, like: str, device: str, inputs: tuple[str, ...]) -> Node:
+        variable = self._variable(inputs[0])
+        op_type, attr = (for_resource, "dtype") if variable.op == "VarHandleOp" else (for_ref, "T")
+        return self.new(op_type, like, device, inputs, **{attr: variable.dtype("dtype")})
+
+    def _assign(self, index: int, writer: str, inputs: tuple[str, ...], host: str) -> Site:
+        """What waited for the writer now waits for this too, and takes its output in the place of the writer's."""
+        nodes, made = self.editor.nodes, self._access("AssignVariableOp", "Assign", writer, host, inputs)
+        instead = {self.tensors[output]: made.output() for output in self.streamed.program.ops[index].outputs}
+        for node in map(nodes.__getitem__, self.waiting[writer]):
+            taken = tuple(instead.get(tensor, tensor) for tensor in node.inputs)
+            nodes[node.name] = node._replace(inputs=taken).waiting_for(made.name)
+        if instead:
+            self.tensors = [instead.get(tensor, tensor) for tensor in self.tensors]
         return Site(made.name)
 
     def _loop(self, index: int, site: Site) -> Site:
@@ -78,18 +99,20 @@ class _Mover:
                 self.editor.to_host(end)
         return site._replace(body=move_state(self.editor, site.body, self.streamed.bodies[index]))
 
-    def _update(self, index: int, writer: Node) -> Site:
-        """The writer itself stays on the card, and changes scratch variables that hold the loaded values."""
+    def _update(self, index: int, old: int, writer: Node) -> Site:
+        """The writer itself stays on the card, and changes scratch variables that hold the loaded values.
+
+        Each is made after its read, so that none is left over in a branch that is not taken.
+        """
         editor, program, card = self.editor, self.streamed.program, writer.device
-        op = program.ops[index]
-        start = editor.gate(f"state/{writer.name}/start", card)
+        op, iteration = program.ops[index], self.editor.iteration(program)
+        start = editor.gate(f"state/{writer.name}/start", card, iteration)
         slots, results = [], []
         for position, tensor in enumerate(op.inputs):
-            source = program.ops[program.tensors[tensor].op].inputs
-            if not (source and self.streamed.origins[program.tensors[source[0]].op].kind == "read"):
+            if (old, position) not in self.reads:
                 slots.append((writer.name, position))
                 continue
-            variable, value = editor.nodes[producer(writer.inputs[position])], self.tensors[tensor]
+            variable, value = self._variable(writer.inputs[position]), self.tensors[tensor]
             dtype, shape = variable.dtype("dtype"), variable.attrs["shape"]
             if variable.op == "VarHandleOp":  # An anonymous variable lives as long as its handle.
                 made = self.new(
@@ -106,14 +129,14 @@ class _Mover:
                 scratch = fill.output()
                 result = self.new("DestroyTemporaryVariable", writer.name, card, (scratch,), T=dtype, var_name=name)
             editor.nodes[made.name], editor.nodes[result.name] = (
-                made.waiting_for(start.name),
+                made.waiting_for(start.name, self.reads[old, position]),
                 result.waiting_for(writer.name),
             )
             editor.set_input(writer.name, position, scratch)
             slots.append((fill.name, 1))
             results.append(result)
-        for tensor, result in zip(op.outputs, results, strict=True):
+        for tensor, result in zip(op.outputs[-len(results) :], results, strict=True):
             self.tensors[tensor] = result.output()
-        end = editor.gate(f"state/{writer.name}/end", card)
+        end = editor.gate(f"state/{writer.name}/end", card, iteration)
         editor.nodes[end.name] = end.waiting_for(*(result.name for result in results))
         return Site(writer.name, tuple(slots), (start.name,), (end.name,))

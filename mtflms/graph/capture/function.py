@@ -12,13 +12,16 @@ from mtflms.graph.capture.session_graph import feed_name, placeholder
 from mtflms.graph.nodes import Node, rewired
 from mtflms.graph.step import Step, library_of
 
+MEANT_FOR = "_mtflms_meant_for"  # On the handle of a variable on the host. See Note [Variables in their card's place].
+PULLS = ("IteratorGetNext", "IteratorGetNextAsOptional")
+
 
 def batches_taken_first(graph: FuncGraph) -> list[tf.Operation]:
     """The ops that begin the function by taking a batch. Only the batch shows its size, so it is taken beforehand."""
     arguments = {tensor.op for tensor in graph.inputs}
     pulls: list[tf.Operation] = []
     for op in graph.get_operations():
-        if op.type == "IteratorGetNext" and op.inputs[0].op in arguments and set(op.control_inputs) <= set(pulls):
+        if op.type in PULLS and op.inputs[0].op in arguments and set(op.control_inputs) <= set(pulls):
             pulls.append(op)
     return pulls
 
@@ -53,5 +56,5 @@ def _argument(tensor: tf.Tensor, value: tf.Tensor, variables_on: str) -> Node:
     if not (held and held.is_set and held.shape_and_type):
         return placeholder(tensor.op.name, tensor)._replace(device=value.device)
     dtype, shape = tf.as_dtype(held.shape_and_type[0].dtype), tf.TensorShape(held.shape_and_type[0].shape)
-    variable = Node(tensor.op.name, "VarHandleOp", device=variables_on or value.device)
+    variable = Node(tensor.op.name, "VarHandleOp", device=getattr(value, MEANT_FOR, variables_on or value.device))
     return variable.with_attrs(dtype=dtype, shape=shape, shared_name=tensor.op.name)

@@ -19,13 +19,13 @@ _BATCHERS = ("BatchDataset", "PaddedBatchDataset", "ParallelBatchDataset")
 _MAPPERS = ("MapDataset", "ParallelMapDataset")
 _SAME_ELEMENTS = (
     *("Prefetch", "Repeat", "Shuffle", "Take", "Skip", "Cache", "Filter", "Shard", "AutoShard", "IgnoreErrors"),
-    *("Options", "Finalize", "Optimize", "Model", "MaxIntraOp", "PrivateThreadPool", "Assert"),
+    *("Options", "Finalize", "Optimize", "Model", "MaxIntraOp", "PrivateThreadPool", "Assert", "RebatchDataset"),
 )
 
 
 def largest_batch(source: tf.Operation) -> Bounds:
-    """For each output of an op that takes a batch."""
-    declared = [tensor.shape for tensor in source.outputs]
+    """For each tensor of the batch that an op takes, as its outputs or inside an optional."""
+    declared = declared_batch(source)
     if source.type.startswith(("QueueDequeueUpTo", "QueueDequeueMany")):
         return _filled(declared, _stacked(source.inputs[1], [shape[1:] for shape in declared]))
     if not source.type.startswith("IteratorGetNext"):
@@ -36,6 +36,12 @@ def largest_batch(source: tf.Operation) -> Bounds:
         datasets = get_func_graph(iterator.op, None, iterator.op.get_attr("dataset_factory").name).outputs
     library = library_of(source.graph)
     return _filled(declared, _largest([_elements(dataset.op, library) for dataset in datasets]))
+
+
+def declared_batch(source: tf.Operation) -> Bounds:
+    if source.type == "IteratorGetNextAsOptional":
+        return list(map(tf.TensorShape, source.get_attr("output_shapes")))
+    return [tensor.shape for tensor in source.outputs]
 
 
 def _elements(dataset: tf.Operation, library: Library) -> Bounds:
@@ -49,7 +55,7 @@ def _elements(dataset: tf.Operation, library: Library) -> Bounds:
         return declared
     given = [_elements(tensor.op, library) for tensor in dataset.inputs if tensor.dtype == tf.variant]
     found: Bounds = []
-    if dataset.type.startswith(_SAME_ELEMENTS) and given:
+    if dataset.type.startswith(_SAME_ELEMENTS) and given and dataset.type != "RebatchDatasetV2":
         found = given[0]
     elif dataset.type.startswith(_BATCHERS):
         found = _stacked(dataset.inputs[1], given[0] or [shape[1:] for shape in declared])
@@ -57,6 +63,12 @@ def _elements(dataset: tf.Operation, library: Library) -> Bounds:
         found = _mapped(dataset, given[0], library)
     elif dataset.type.endswith("MapAndBatchDataset"):
         found = _stacked(dataset.inputs[-3], _mapped(dataset, given[0], library) or [s[1:] for s in declared])
+    elif dataset.type == "GeneratorDataset":  # That of one card under a strategy, which deals out another's batches.
+        dealers = (own.op.inputs[0] for own in dataset.inputs if own.op.type == "MultiDeviceIteratorToStringHandle")
+        starts = (op for own in dealers for op in own.consumers() if op.type == "MultiDeviceIteratorInit")
+        found = _largest([_elements(op.inputs[0].op, library) for op in dict.fromkeys(starts)])
+    elif dataset.type == "RebatchDatasetV2" and (sizes := tf.get_static_value(dataset.inputs[1])) is not None:
+        found = [tf.TensorShape([sizes.max()]).concatenate(shape[1:]) for shape in given[0]]
     elif dataset.type == "ZipDataset" and all(given):
         found = [shape for own in given for shape in own]
     elif dataset.type == "ConcatenateDataset":

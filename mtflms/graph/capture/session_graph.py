@@ -45,10 +45,10 @@ def _users(op: tf.Operation) -> list[tf.Operation]:
 class SessionGraph:
     """A graph's nodes as one session sees them. Like a session, it takes in the new ones at each run."""
 
-    def __init__(self, graph: tf.Graph, cards: tuple[str, ...]) -> None:
+    def __init__(self, graph: tf.Graph, cards: tuple[str, ...], frees_variables: bool = False) -> None:
         self.graph, self.cards, self.version = graph, cards, 0
         self._nodes: dict[str, Node] = {}
-        self._groups = Groups(cards)
+        self._groups = Groups(cards, frees_variables)
         self._id = uuid.uuid4().hex
 
     def capture(
@@ -108,7 +108,7 @@ class SessionGraph:
         items = [item for key in (*_WATCHED, _GLOBAL_STEP_READ) for item in self.graph.get_collection(key)]
         tensors = [self.graph.as_graph_element(item) for item in items if tf.is_tensor(item)]
         # An evaluation counts its steps, and reads the count, with ops that are in no collection.
-        counters = [counter.op for counter in self.graph.get_collection(tf.GraphKeys.EVAL_STEP)]
+        counters = [getattr(own, "_primary", own).op for own in self.graph.get_collection(tf.GraphKeys.EVAL_STEP)]
         tensors += [
             tensor
             for op in sorted(reached_from(counters, _users), key=lambda op: op.name)

@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.nodes import port, producer
-from mtflms.graph.op_types import ENTERS, VARIABLES
+from mtflms.graph.op_types import ENTERS
 from mtflms.graph.read.loops import read_step
 from mtflms.graph.read.reader import Context, Reading
 from mtflms.graph.read.shapes import Spec, Specs
 from mtflms.graph.step import Step
+from mtflms.graph.variables import variable_of
 from mtflms.planner.bound_check import BrokenPlanError, Chains, peak_bytes
 
 
@@ -30,7 +31,7 @@ def bounds(
     ):
         raise BrokenPlanError(f"iterations of {loose.attrs['frame_name'].s.decode()} may overlap")
     specs = _specs(context, final, values, repeats)
-    reading = read_step(dataclasses.replace(context, step=final, specs=specs, unsized=[], unbounded=[]), fusion_buffers)
+    reading = read_step(dataclasses.replace(context, step=final, specs=specs, unsized=[]), fusion_buffers)
     return {card: peak_bytes(reading.program, _chains(reading, card, chains), card) for card in dict(chains)}
 
 
@@ -41,9 +42,8 @@ def _specs(context: Context, final: Step, values: Mapping[str, str], repeats: Ma
         if name in repeats:
             specs[name] = specs[repeats[name]]
         elif name in values and node.op != "AssignVariableOp":
-            source = context.step.nodes[producer(values[name])]
-            spec = specs[source.name][port(values[name])]
-            if spec.dtype == tf.resource and source.op in VARIABLES:
+            spec = specs[producer(values[name])][port(values[name])]
+            if spec.dtype == tf.resource and (source := variable_of(context.step.nodes, values[name])):
                 shape = tuple(dim.size for dim in source.attrs["shape"].shape.dim)
                 spec = Spec(source.dtype("dtype"), shape, len(shape))
             specs[name] = (spec,)

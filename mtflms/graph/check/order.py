@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from mtflms.graph.check.values import COPIES, Match
 from mtflms.graph.control_flow import split_into_frames
-from mtflms.graph.kernels import signature
 from mtflms.graph.nodes import Nodes, forward_inputs, inputs_first, producer
-from mtflms.graph.op_types import ALIASES, ENTERS, NEXT_ITERATIONS, VARIABLES, written_inputs
+from mtflms.graph.op_types import NEXT_ITERATIONS, VARIABLES, written_inputs
 from mtflms.graph.step import Step
+from mtflms.graph.variables import shows_its_input
 from mtflms.planner.bound_check import BrokenPlanError
 
 
@@ -54,8 +55,7 @@ class _Order:
         node, tensor = self.nodes[name], self.nodes[name].inputs[position]
         while (source := self.nodes[producer(tensor)]).op not in VARIABLES:
             is_copy = source.name not in old and source.op in (*COPIES, "ReadVariableOp")
-            passes_ref = bool(written_inputs(source.op)) and bool(signature(source.op).ref_inputs)
-            if not (is_copy or passes_ref or source.op in ALIASES | ENTERS):
+            if not (is_copy or shows_its_input(self.nodes, source)):
                 return None
             if is_copy:
                 first = last = source.name
@@ -79,11 +79,9 @@ def require_same_order(step: Step, final: Step, found: Match, repeats: Mapping[s
 
     for name, position in _inputs(new):
         original = repeats.get(name, name)
-        if (
-            original not in old
-            or old[original].op in ALIASES | ENTERS
-            or not (read := was.reading(original, position, old))
-        ):
+        if original not in old or (shows_its_input(old, old[original]) and not written_inputs(old[original].op)):
+            continue
+        if not (read := was.reading(original, position, old)):
             continue
         key = (name, position)
         actual = now.reading(*((found.fills[key], 1) if key in found.fills else key), old)
@@ -96,14 +94,29 @@ def require_same_order(step: Step, final: Step, found: Match, repeats: Mapping[s
         result = producer(new[store].inputs[1])
         while new[result].op in COPIES:
             result = producer(new[result].inputs[0])
-        waiting = (name for name, node in old.items() if key[0] in node.after and name in new)
+        waiting = (name for name, node in old.items() if key[0] in node.before and name in new)
         is_filled = now.follows(key[0], found.fills[key])
         if not (is_filled and now.follows(result, key[0]) and all(now.follows(name, store) for name in waiting)):
             raise BrokenPlanError(f"{key[0]} would not be done, with its result stored, when it counts as done")
+    for own in writers.values():
+        _require_turns(now, own, found, old)
     for name in found.write_backs:
         read = now.reading(name, 1, old)
         if not (read and all(now.follows(read[1], store) for _, store in writers[read[0]])):
             raise BrokenPlanError(f"{name} might undo an update")
+
+
+def _require_turns(now: _Order, writers: list[tuple[str, str]], found: Match, old: Nodes) -> None:
+    """Between the load and the store of one writer, what another one wrote would be lost."""
+    starts = {
+        store: now.reading(found.fills[key], 1, old)
+        for key, store in found.stores.items()
+        if (key[0], store) in writers
+    }
+    for (name, store), (other, its_store) in itertools.permutations(writers if starts else (), 2):
+        own, its = ((read[1] if (read := starts.get(end)) else end) for end in (store, its_store))
+        if store in starts and not (now.follows(own, its_store) or now.follows(its, store)):
+            raise BrokenPlanError(f"{name} might undo what {other} writes")
 
 
 def _inputs(nodes: Nodes) -> Iterator[tuple[str, int]]:

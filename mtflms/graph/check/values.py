@@ -48,11 +48,26 @@ def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
         raise BrokenPlanError("the step would return something else")
     require_all_run(step, final, lambda op_type: not is_pure(op_type))
     found = Match({}, {}, {}, [])
-    fill_of = {producer(n.inputs[0]): n for name, n in new.items() if name not in old and n.op in _ASSIGNS}
+    added = [node for name, node in new.items() if name not in old and node.op in _ASSIGNS]
+    fill_of = {producer(node.inputs[0]): node for node in added}
     changed: dict[str, tuple[str, int]] = {}  # For a scratch variable, who changes it.
+    for name, node in new.items():
+        for position in written_inputs(node.op) if name in old else ():
+            if scratch := _scratch_behind(new, old, node.inputs[position]):
+                changed[scratch], found.fills[name, position] = (name, position), fill_of[scratch].name
+    assigns = [n for n in added if not _scratch_behind(new, old, n.inputs[0])]
+    for node in assigns:
+        if scratch := _scratch_behind(new, old, node.inputs[1]):
+            found.stores[key := changed[scratch]] = node.name
+            if key[1] == 0 and node.op == "Assign":  # Its output is the variable, as the writer's was.
+                found.value[node.name] = f"{key[0]}:0"
+        else:
+            found.write_backs.append(node.name)
 
     def value(tensor: str) -> str:
         name = producer(tensor)
+        if (name, 0) in found.fills:
+            raise BrokenPlanError(f"the output of {name} would be a copy, and not its variable")
         if name in old:
             return tensor
         if name in repeats:
@@ -76,20 +91,11 @@ def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
                 for own, _ in gained
             ):
                 raise BrokenPlanError(f"{name} would run under another condition")
-            for position in written_inputs(node.op):
-                if scratch := _scratch_behind(new, old, node.inputs[position]):
-                    changed[scratch], found.fills[name, position] = (name, position), fill_of[scratch].name
         elif not is_pure(node.op):
             value(node.output())
-    for node in (n for name, n in new.items() if name not in old and n.op in _ASSIGNS):
-        if _scratch_behind(new, old, node.inputs[0]):
-            continue
-        if value(node.inputs[1]) != node.inputs[0]:
+    for node in assigns:
+        if value(node.inputs[1]) != value(node.inputs[0]):
             raise BrokenPlanError(f"{node.name} would assign a value that the step does not")
-        if scratch := _scratch_behind(new, old, node.inputs[1]):
-            found.stores[changed[scratch]] = node.name
-        else:
-            found.write_backs.append(node.name)
     for key in found.fills:
         if key not in found.stores or now.of_node(found.stores[key]) != was.of_node(key[0]):
             raise BrokenPlanError(f"what {key[0]} computes would not be stored")
@@ -118,7 +124,7 @@ def _is_scratch(node: Node) -> bool:
 
 
 def _scratch_behind(new: Nodes, old: Nodes, tensor: str) -> str:
-    """The scratch variable that a tensor shows or is a copy of, if any."""
+    """The scratch variable that a tensor shows or is a copy of, if any. An assignment shows what it assigns to."""
     while (name := producer(tensor)) not in old and new[name].inputs:
         tensor = new[name].inputs[0]
     return name if name not in old and _is_scratch(new[name]) else ""

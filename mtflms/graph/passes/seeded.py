@@ -19,7 +19,7 @@ from mtflms.graph.nodes import SCOPE, Node, constant
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
 
-_START = "_mtflms_start"  # On a counter: its first value, which is Philox's counter and key.
+_START = "_mtflms_start"  # On a counter: its first value. For a draw, that is Philox's counter and key.
 _PHILOX = 1
 _RESEEDING_SHIFT = 32  # Programs' own seeds have 31 bits.
 _STATELESS = {
@@ -53,6 +53,14 @@ def counters_of(step: Step) -> dict[str, Node]:
     return {node.attrs["shared_name"].s.decode(): node for node in step.nodes.values() if _START in node.attrs}
 
 
+def counter(shared_name: str, start: Sequence[int]) -> Node:
+    """A variable of mtflms' own on the host, which outlives each plan."""
+    first, shape = tf.AttrValue(list=tf.AttrValue.ListValue(i=start)), tf.TensorShape([len(start)])
+    return Node("counter", "VarHandleOp").with_attrs(
+        dtype=tf.int64, shape=shape, shared_name=shared_name, **{_START: first}
+    )
+
+
 def first_value(counter: Node) -> list[int]:
     return list(counter.attrs[_START].list.i)
 
@@ -74,15 +82,11 @@ def _counted(draw: Node, scope: str) -> Iterator[Node]:
     sides = add("Cast", "sides", [shape], SrcT=shape_type, DstT=tf.int64)
     zero, one, two = (put(constant(name, [n], tf.int32)) for n, name in enumerate(("zero", "one", "two")))
     size = add("Prod", "size", [sides, zero], T=tf.int64, Tidx=tf.int32)
-    start = tf.AttrValue(list=tf.AttrValue.ListValue(i=[0, draw.attrs["seed2"].i, draw.attrs["seed"].i]))
-    name = f"{scope}/{draw.name}"
-    counter = add(
-        "VarHandleOp", "counter", dtype=tf.int64, shape=tf.TensorShape([3]), shared_name=name, **{_START: start}
-    )
+    notes = put(counter(f"{scope}/{draw.name}", [0, draw.attrs["seed2"].i, draw.attrs["seed"].i]))
     algorithm = put(constant("algorithm", _PHILOX, tf.int32))
     drawn = add("Bitcast", "drawn", [size], T=tf.int64, type=tf.uint64)
     state = add(
-        "Bitcast", "state", [add("RngReadAndSkip", "skip", [counter, algorithm, drawn])], T=tf.int64, type=tf.uint64
+        "Bitcast", "state", [add("RngReadAndSkip", "skip", [notes, algorithm, drawn])], T=tf.int64, type=tf.uint64
     )
     place = add("Slice", "place", [state, zero, two], T=tf.uint64, Index=tf.int32)
     key = add("Slice", "key", [state, two, one], T=tf.uint64, Index=tf.int32)

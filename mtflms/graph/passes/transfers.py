@@ -22,6 +22,7 @@ from mtflms.graph.step import Step
 BROADCAST = "HorovodBroadcast"
 ADOPTS_ITS_INPUT = "_grappler_relax_allocator_constraints"
 
+_FEW_ELEMENTS = 256
 _MOVERS = frozenset({"Cast", "Split", "SplitV", "Slice", "ConcatV2", "Pack", "Unpack", "Reshape", "Transpose"})
 _SOURCES = VARIABLES | {"RestoreV2", BROADCAST}
 _ASSIGNS = ("Assign", "AssignVariableOp")
@@ -48,6 +49,13 @@ def keep_off_the_cards(step: Step, host_state: Collection[str], room_bytes: int)
     made = [nodes[producer(node.inputs[0])] for node in starts if not _is_on_host(nodes[producer(node.inputs[1])])]
     sizes = [(tf.TensorShape(own.attrs["shape"].shape).num_elements() or 0) * own.dtype("dtype").size for own in made]
     return _on_host(step, moved | _making(nodes, starts) if 2 * sum(sizes) > room_bytes else moved)
+
+
+def constants_on_host(step: Step) -> Step:
+    """A constant keeps its memory while its session lasts, and first values may be as large as all variables."""
+    constants = (node for node in step.nodes.values() if node.op == "Const")
+    shapes = {node.name: tf.TensorShape(node.attrs["value"].tensor.tensor_shape) for node in constants}
+    return _on_host(step, [name for name, shape in shapes.items() if shape.num_elements() > _FEW_ELEMENTS])
 
 
 def one_at_a_time(step: Step) -> Step:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.control_flow import Frame, is_loop_merge, is_loop_switch, split_into_frames
-from mtflms.graph.nodes import Nodes, behind, forward_inputs, producer, reached_from
-from mtflms.graph.op_types import ENTERS, FUSED_COLLECTIVES, NEXT_ITERATIONS, VARIABLES, is_product, runs_a_function
+from mtflms.graph.nodes import Node, Nodes, behind, forward_inputs, producer, reached_from
+from mtflms.graph.op_types import FUSED_COLLECTIVES, NEXT_ITERATIONS, VARIABLES
 from mtflms.graph.read.op_costs import Operand
-from mtflms.graph.read.reader import Builder, Context, Reading, Site
-from mtflms.planner.program import HOST, Loop, Op
+from mtflms.graph.read.reader import Builder, Context, Reading, Site, aligned
+from mtflms.graph.stacks import Stack
+from mtflms.graph.variables import variable_of
+from mtflms.planner.program import HOST, NONE, Loop, Op
 
-_GROWING = ("StackPush", "TensorArrayWrite", "TensorListPushBack", "TensorListSetItem")
+_NOTABLE_BYTES = 4 << 10  # The margin has room for what is less than this in each iteration.
 _SUMS = ("Add", "AddV2", "AddN")
 _CARRIED = "the loop carries it from one iteration to the next"
 
@@ -25,7 +27,11 @@ def read_step(context: Context, fusion_buffers: Sequence[int] = ()) -> Reading:
     idle = [node._replace(after=()) for name, node in step.variables.items() if name not in step.running]
     for node in idle:
         builder.add_variable(node)
-    _add_members(builder, split_into_frames(step.running))
+    _add_members(builder, top := split_into_frames(step.running))
+    times = _times(context, top, 1) if step.stacks else {}
+    for stack in step.stacks:
+        _add_stack(builder, stack, times)
+    stacks = [op.name for op in builder.ops if op.type == "Stack"]
     reducing = {context.card_of(node) for node in step.running.values() if node.op.startswith(FUSED_COLLECTIVES)}
     buffers = {
         f"Horovod/fusion_{card}_{n}": (card, size)
@@ -37,7 +43,7 @@ def read_step(context: Context, fusion_buffers: Sequence[int] = ()) -> Reading:
             "Horovod/HOROVOD_FUSION_THRESHOLD", tf.uint8, Operand((), size_bytes), card, role="constant"
         )
         builder.add_op(Op(name, "Const", card, (), (made,), orderable=False, pure=False), Site(), name)
-    return builder.finish([*step.ends, *(node.name for node in idle), *buffers], step.results)
+    return builder.finish([*step.ends, *(node.name for node in idle), *stacks, *buffers], step.results)
 
 
 def _add_members(builder: Builder, frame: Frame) -> None:
@@ -49,22 +55,20 @@ def _add_members(builder: Builder, frame: Frame) -> None:
             builder.add_variable(node)
         else:
             builder.add(node)
-            is_hidden = runs_a_function(node.op) and context.step.holds(node, is_product)
-            if is_hidden or (node.op.startswith(_GROWING) and builder.ops[-1].card != HOST):
-                context.unbounded.append(member)
 
 
 def _add_loop(outer: Builder, frame: Frame) -> None:
     context, nodes = outer.context, outer.context.step.nodes
     enters, body = [nodes[name] for name in frame.enters], Builder(context)
     carried = [position for position, enter in enumerate(enters) if not enter.attrs["is_constant"].b]
+    own = {name: nodes[name] for name in frame.names}
+    merges = {producer(node.inputs[0]): node for node in own.values() if is_loop_merge(nodes, node)}
     inputs = []
     for position, enter in enumerate(enters):
         source = outer.tensor_index[enter.inputs[0]]
         inputs.append(source if enter.dtype() == tf.int32 else outer.on_card(source, context.card_of(enter)))
-        _add_argument(body, enter.name, outer, inputs[-1], position in carried)
+        _add_argument(body, enter.name, outer, inputs[-1], position in carried, merges.get(enter.name))
 
-    own = {name: nodes[name] for name in frame.names}
     nexts = [name for name, node in own.items() if node.op in NEXT_ITERATIONS]
     switches = [name for name, node in own.items() if is_loop_switch(nodes, node)]
 
@@ -73,21 +77,18 @@ def _add_loop(outer: Builder, frame: Frame) -> None:
 
     # The condition also runs once more, when the body is dead, so no edge may lead from the body to it.
     condition = reached_from([name for name, node in own.items() if node.op == "LoopCond"], inside)
-    merges = [node for node in own.values() if is_loop_merge(nodes, node)]
-    body.unordered = reached_from([*switches, *frame.exits], inside).union(nexts, [node.name for node in merges])
+    body.unordered = reached_from([*switches, *frame.exits], inside).union(nexts, [n.name for n in merges.values()])
     _add_members(body, frame)
     reading = body.finish(nexts, [f"{name}:0" for name in nexts])
-    for merge in merges:  # The body was sized for the first iteration.
-        first, second = (body.tensors[body.tensor_index[tensor]] for tensor in merge.inputs[:2])
-        if second.card != HOST and math.prod(second.shape) > math.prod(first.shape):
-            context.unbounded.append(frame.name)
 
     made = []
     for end in map(nodes.__getitem__, frame.exits):
         card = body.tensors[body.tensor_index[end.inputs[0]]].card
         made.append(outer.add_tensor(end.output(), end.dtype(), outer.operand(end.output(), card), card))
     arguments = [op.outputs[0] for op in body.ops[: len(enters)]]
-    written = [outer.owner(t) for t, own in zip(inputs, arguments, strict=True) if own in reading.program.writer_counts]
+    written = [outer.owner(t) for t, own in zip(inputs, arguments, strict=True) if own in reading.program.writers]
+    trips, at_once = _trips(context, frame), enters[0].attrs["parallel_iterations"].i
+    sums = _accumulators(nodes, frame, nexts)
     op = Op(
         frame.name,
         "Loop",
@@ -99,21 +100,24 @@ def _add_loop(outer: Builder, frame: Frame) -> None:
         pure=False,
         writes=tuple(dict.fromkeys(written)),
         has_effect=any(own.has_effect for own in body.ops),
-        loop=Loop(reading.program, _trips(nodes, condition), tuple(carried), _accumulators(nodes, frame, nexts)),
+        loop=Loop(reading.program, trips or 1, tuple(carried), sums, min(at_once, trips or at_once)),
         is_collective=any(own.is_collective for own in body.ops),
     )
     starts = [frame.enters[position] for position in carried]
-    deciding = {producer(node.inputs[0]) for node in merges if node.name in condition}
+    deciding = {enter for enter, node in merges.items() if node.name in condition}
     entries = tuple(name for name in starts if name in deciding) or tuple(starts)
     site = Site("", tuple((name, 0) for name in frame.enters), entries, tuple(frame.exits), reading)
     outer.add_op(op, site, *frame.exits)
 
 
-def _add_argument(body: Builder, enter: str, outer: Builder, source: int, is_carried: bool) -> None:
+def _add_argument(body: Builder, enter: str, outer: Builder, source: int, is_carried: bool, merge: Node | None) -> None:
     """Shows the outer tensor `source` inside a body. Only a carried one is the body's to count."""
     own, name = outer.tensors[source], f"{enter}:0"
     if is_carried:
-        made = body.add_tensor(name, tf.as_dtype(own.dtype), outer.operands[source], own.card, stays_because=_CARRIED)
+        most = max(
+            outer.operands[source], body.operand(merge.output() if merge else name, own.card), key=lambda o: o.bytes
+        )
+        made = body.add_tensor(name, tf.as_dtype(own.dtype), most, own.card, stays_because=_CARRIED)
     else:
         role = outer.tensors[outer.owner(source)].role
         made = body.add_tensor(name, tf.as_dtype(own.dtype), outer.operands[source], own.card, bytes=0, role=role)
@@ -132,11 +136,52 @@ def _accumulators(nodes: Nodes, frame: Frame, nexts: list[str]) -> tuple[tuple[i
     return tuple(found)
 
 
-def _trips(nodes: Nodes, condition: set[str]) -> int:
-    """The limit in a condition like `counter < limit`, or 1. It scales predicted times and never the bound."""
-    limits = []
-    for node in (nodes[name] for name in condition if nodes[name].op == "Less"):
-        limit = nodes[producer(behind(nodes, node.inputs[1], "Identity", *ENTERS))]
-        if limit.op == "Const" and limit.dtype("dtype").is_integer:
-            limits += [own for own in tf.make_ndarray(limit.attrs["value"].tensor).reshape(-1).tolist() if own > 0]
-    return min(limits, default=1)
+def _trips(context: Context, frame: Frame) -> int | None:
+    nodes = context.step.nodes
+    trips = next((context.specs[name][0].trips for name in frame.names if nodes[name].op == "LoopCond"), None)
+    return context.resize((trips,))[0] if trips and context.resize else trips
+
+
+def _add_stack(builder: Builder, stack: Stack, times: Mapping[str, int | None]) -> None:
+    """`times` is how often each node runs. A stack that holds only reads of one variable is a view of it."""
+    context, nodes = builder.context, builder.context.step.nodes
+    puts = [put for put in stack.puts if put.node in times]
+    card = max(context.card_of(nodes[name]) for name in stack.members)
+    sizes = [(aligned(builder.operand(put.tensor, card).bytes), times[put.node]) for put in puts]
+    size_bytes = (1 + stack.copies) * sum(size * (1 if count is None else count) for size, count in sizes)
+    is_open = any(count is None and size >= _NOTABLE_BYTES for size, count in sizes)
+    fields: dict[str, Any] = {"role": "open stack" if is_open and stack.is_movable else "stack"}
+    if not stack.is_movable:
+        fields["stays_because"] = "an op that cannot move to the host uses it"
+    inputs = tuple({_variable_read(builder, put.tensor) for put in puts})
+    if len(inputs) == 1 and inputs[0] != NONE and builder.tensors[inputs[0]].card == card:
+        fields, size_bytes = {"view_of": inputs[0]}, 0
+    else:
+        inputs = ()
+    name = f"{stack.name}/contents"
+    made = builder.add_tensor(name, stack.puts[0].dtype, Operand((), size_bytes), card, **fields)
+    builder.add_op(
+        Op(name, "Stack", card, inputs, (made,), orderable=False, pure=False, stack=stack.name), Site(), name
+    )
+
+
+def _variable_read(builder: Builder, tensor: str) -> int:
+    """The variable whose own buffer the tensor is in every iteration, or NONE."""
+    nodes = builder.context.step.nodes
+    read = nodes[producer(behind(nodes, tensor, "Identity", "Switch", "Enter"))]
+    if (
+        read.op != "ReadVariableOp"
+        or builder.context.is_a_copy(read)
+        or not (own := variable_of(nodes, read.inputs[0]))
+    ):
+        return NONE
+    variable = builder.tensor_index.get(own.output(), NONE)
+    return NONE if any(op.loop and variable in op.writes for op in builder.ops) else variable
+
+
+def _times(context: Context, frame: Frame, outer: int | None) -> dict[str, int | None]:
+    times: dict[str, int | None] = dict.fromkeys(frame.names, outer)
+    for inner in (member for member in frame.members if isinstance(member, Frame)):
+        trips = _trips(context, inner)
+        times |= _times(context, inner, None if outer is None or trips is None else outer * trips)
+    return times

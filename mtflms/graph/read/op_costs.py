@@ -8,17 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mtflms.graph.nodes import Node, Shape
-from mtflms.graph.op_types import ALIASES, VARIABLES, names, unfused
+from mtflms.graph.op_types import ALIASES, VARIABLES, is_product, names, unfused
 from mtflms.graph.read.convolutions import Backend, Convolution, product_temporaries, temporaries
 from mtflms.planner.program import Work
 
 
 class Operand(NamedTuple):
-    """An input or an output. `values` are those of a small constant, such as the axes of a sum."""
+    """An input or an output. `values` are those of a small constant, such as the axes of a sum.
+
+    Of one that `is_measured` only the size is known, and its shape has one dimension.
+    """
 
     shape: Shape
     bytes: int
     values: Shape = ()
+    is_measured: bool = False
 
     @property
     def elements(self) -> int:
@@ -60,10 +64,10 @@ def viewed_input(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operan
     kind = node.op
     if kind in _VIEWS:
         return 0
-    if not inputs or not outputs or not outputs[0].bytes:
-        return None
     if kind == "Cast":
         return 0 if node.attrs["SrcT"].type == node.attrs["DstT"].type else None
+    if not inputs or not outputs or not outputs[0].bytes or any(own.is_measured for own in (*inputs, *outputs)):
+        return None
     if kind == "Transpose":
         if len([n for n in inputs[0].shape if n != 1]) <= 1:
             return 0
@@ -86,6 +90,11 @@ def work_of(
     if node.op in _SHAPE_ONLY:
         return Work(), ()
     touched = sum([operand.bytes for operand in (*inputs, *outputs)])
+    if any(operand.is_measured for operand in (*inputs, *outputs)):
+        largest = max((*inputs, *outputs), key=lambda operand: operand.bytes)
+        has_temporaries = node.op in _CONVOLUTIONS or (node.op in _SPECIAL and "MatMul" not in node.op)
+        kind = "matmul" if is_product(node.op) else "reduce"
+        return Work(kind, largest.elements, touched), (largest.bytes,) * has_temporaries
     if node.op in _CONVOLUTIONS and all(operand.bytes for operand in (*inputs[:3], *outputs)):
         flops, conv = _convolution(node, inputs, outputs)
         return Work("conv", flops, touched), temporaries(conv, backend)  # See Note [Workspaces].
@@ -214,7 +223,7 @@ _SPECIAL: dict[str, Callable[[Node, Sequence[Operand], Sequence[Operand]], _Fact
     **dict.fromkeys(
         names(
             "FusedBatchNormV3 FusedBatchNormGradV3 FusedBatchNorm FusedBatchNormGrad _FusedBatchNormEx "
-            "_FusedBatchNormGradEx MaxPoolGrad MaxPool3DGrad TopKV2"
+            "_FusedBatchNormGradEx MaxPoolGrad MaxPool3DGrad TopKV2 CollectiveReduce CollectiveReduceV2"
         ),
         _with_a_copy,
     ),

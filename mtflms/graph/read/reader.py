@@ -21,6 +21,7 @@ from mtflms.graph.read.convolutions import Backend
 from mtflms.graph.read.op_costs import Operand, viewed_input, work_of
 from mtflms.graph.read.shapes import OPAQUE_TYPES, Specs
 from mtflms.graph.step import Step
+from mtflms.graph.variables import copied_on_read, variable_of
 from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program, Tensor, Work
 
 _EXCLUDED = "SwapConfig.exclude has"
@@ -58,7 +59,7 @@ class Reading:
 
 @dataclass
 class Context:
-    """What all Programs of one step share. `unsized` and `unbounded` collect the nodes that could not be counted."""
+    """What all Programs of one step share. `unsized` collects the tensors on cards that have no shape."""
 
     step: Step
     specs: Specs
@@ -68,7 +69,6 @@ class Context:
     limits: Limits = field(default_factory=Limits)
     resize: Callable[[Shape], Shape] | None = None  # Reads the step as if it had other sizes.
     unsized: list[str] = field(default_factory=list)
-    unbounded: list[str] = field(default_factory=list)
 
     def card_of(self, node: Node) -> int:
         card = card_named(node.device, self.cards)
@@ -77,6 +77,21 @@ class Context:
     def may_block(self, node: Node) -> bool:
         """Whether it may wait, through no edge, for another rank or another op of the step. See Note [Collectives]."""
         return is_collective(node.op) or (node.op.startswith(GIVERS + TAKERS) and self._gives)
+
+    @functools.cached_property
+    def stack_of(self) -> dict[str, str]:
+        return {member: stack.name for stack in self.step.stacks for member in stack.members}
+
+    def is_a_copy(self, node: Node) -> bool:
+        """Whether it reads a variable that TensorFlow copies for each read."""
+        if node.op != "ReadVariableOp" or not self._copied:
+            return False
+        variable = variable_of(self.step.nodes, node.inputs[0])
+        return variable is not None and variable.name in self._copied
+
+    @functools.cached_property
+    def _copied(self) -> set[str]:
+        return copied_on_read(self.step.nodes)
 
     @functools.cached_property
     def _gives(self) -> bool:
@@ -108,14 +123,14 @@ class Builder:
 
     def operand(self, tensor: str, card: int) -> Operand:
         context, nodes = self.context, self.context.step.nodes
-        dtype, shape, _ = context.specs[producer(tensor)][port(tensor)]
+        dtype, shape, _, _, elements = context.specs[producer(tensor)][port(tensor)]
         if shape and context.resize:
             shape = context.resize(shape)
         if dtype in OPAQUE_TYPES:
             return Operand(shape or (), 0)
         if shape is None:
             context.unsized += [tensor] * (card != HOST)
-            return Operand((), 0)
+            return Operand((elements,), elements * dtype.size, is_measured=True)
         values: Shape = ()
         is_small = dtype.is_integer and math.prod(shape) <= 8
         if is_small and (source := nodes[producer(behind(nodes, tensor, "Identity", "Enter"))]).op == "Const":
@@ -140,7 +155,10 @@ class Builder:
     def on_card(self, tensor: int, card: int) -> int:
         """The tensor as an op on `card` sees it. TensorFlow copies it there once, for all of that card's readers."""
         own = self.tensors[tensor]
-        if card in (HOST, own.card) or not self.operands[tensor].bytes or own.dtype in ("resource", "variant"):
+        if card in (HOST, own.card) or own.dtype in ("resource", "variant"):
+            return tensor
+        self.context.unsized += [own.name] * self.operands[tensor].is_measured
+        if not self.operands[tensor].bytes:
             return tensor
         if (tensor, card) not in self._received:
             stays = {"stays_because": own.stays_because} if own.stays_because.startswith(_EXCLUDED) else {}
@@ -175,12 +193,9 @@ class Builder:
         cards = [HOST if kernel is None or at in kernel.host_outputs else card for at in range(len(specs))]
         operands = [self.operands[tensor] for tensor in inputs]
         outputs = [self.operand(node.output(at), own) for at, own in enumerate(cards)]
-        if node.op in ("OptionalFromValue", "Merge") and specs[0].dtype == tf.variant:  # It keeps what it wraps.
-            sizes = [operand.bytes for operand in operands]
-            outputs[0] = Operand((), max(sizes) if node.op == "Merge" else sum(sizes))
         writes = tuple(self.owner(inputs[position]) for position in written_inputs(node.op))
-        viewed = viewed_input(node, operands, outputs)
-        if (writes and outputs and not node.op.startswith("Resource")) or (node.op in MERGES and len(inputs) == 1):
+        viewed = None if context.is_a_copy(node) else viewed_input(node, operands, outputs)
+        if (writes and outputs and not node.op.startswith("Resource")) or (node.op in MERGES and self._is_one(inputs)):
             viewed = 0
         fields = self._fields(node, card, viewed is not None)
         work, scratch = work_of(node, operands, outputs, context.backend) if viewed is None or writes else (Work(), ())
@@ -210,8 +225,14 @@ class Builder:
             writes=writes,
             has_effect=has_effect(node.op),
             is_collective=may_block,
+            stack=context.stack_of.get(node.name, ""),
         )
         self.add_op(op, Site(node.name), node.name)
+
+    def _is_one(self, ways: Sequence[int]) -> bool:
+        """Whether a Merge has one input so far, as a loop's has, or each branch hands it the same variable."""
+        owners = set(map(self.owner, ways))
+        return len(ways) == 1 or (len(owners) == 1 and self.tensors[owners.pop()].role == "variable")
 
     def _fields(self, node: Node, card: int, is_view: bool) -> dict[str, Any]:
         """Those that all of the node's outputs have in common."""

@@ -3,69 +3,101 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
 from mtflms.graph.control_flow import is_loop_merge, is_loop_switch
-from mtflms.graph.nodes import Node, Nodes, Shape, behind, identity, port, producer, rewired
+from mtflms.graph.kernels import output_types
+from mtflms.graph.nodes import Node, Nodes, Shape, behind, constant, identity, port, producer, rewired
 from mtflms.graph.op_types import NEXT_ITERATIONS, is_input, names
+from mtflms.graph.read import bounds, contents
+from mtflms.graph.read.trips import Trips
 from mtflms.graph.step import Step
 
 OPAQUE_TYPES = (tf.string, tf.resource, tf.variant)
 
-_ROUNDS = 6
+_ROUNDS = 12
 _REGROUPED = names("Add AddV2 Sub Mul Div RealDiv Maximum Minimum")  # Grappler may reuse their names for other shapes.
+_SLICES = ("Slice", "StridedSlice")
 _BATCH_NORMS = ("FusedBatchNormV3", "_FusedBatchNormEx")
-_GATHERS = ("HorovodAllgather", "HorovodGroupedAllgather")
 
 
 class Spec(NamedTuple):
-    """`shape` is None unless all of it is known. `rank` is -1 if not even that is."""
+    """`shape` is None unless all of it is known. `rank` is -1 if not even that is.
+
+    Attributes:
+        trips: For a loop's condition, how often it can be true, if that is known.
+        elements: How many to count for a tensor that has no shape. See Note [Measured sizes].
+    """
 
     dtype: tf.DType
     shape: Shape | None
     rank: int
+    trips: int | None = None
+    elements: int = 0
+
+    @property
+    def is_unsized(self) -> bool:
+        return self.shape is None and self.dtype not in OPAQUE_TYPES
 
 
 Specs = Mapping[str, tuple[Spec, ...]]  # Those of each node's outputs.
 
 
-def infer(step: Step, known: Mapping[str, Shape], ranks: int = 1) -> Specs:
+def infer(step: Step, known: Mapping[str, Shape], ranks: int = 1, is_hopeful: bool = False) -> Specs:
     """`known` are the largest shapes of inputs, by tensor. Raises ValueError if they do not fit together.
 
-    Where a size depends on the data, it is the most that it can be. `ranks` is how many processes an allgather joins.
+    Where a size depends on the data, it is the most that it can be; or if `is_hopeful`, left open. `ranks` is how many
+    processes an allgather joins.
     """
     hints = {name: tf.TensorShape(shape) for name, shape in known.items() if producer(name) in step.nodes}
+    for node in (node for node in step.nodes.values() if node.op == "OptionalGetValue"):
+        parts = [
+            part_of(behind(step.nodes, node.inputs[0], "Identity", "Switch"), at)
+            for at in range(len(output_types(node)))
+        ]
+        hints |= {node.output(at): tf.TensorShape(known[part]) for at, part in enumerate(parts) if part in known}
     inputs = [node for node in step.nodes.values() if is_input(node.op)]
     hints = _as_set_by_the_program(step, inputs) | hints
     # A batch normalization's reserve has no shape, and next to no bytes.
     hints |= {n.output(5): tf.TensorShape([0]) for n in step.nodes.values() if n.op in _BATCH_NORMS}
-    specs, has_asked = _specs(step, hints), False
-    for _ in range(_ROUNDS):
-        unsized = [step.nodes[name] for name, own in specs.items() if any(map(_is_unsized, own))]
-        more = {name: tf.TensorShape(shape) for node in unsized for name, shape in _bounds(node, specs, ranks).items()}
-        if not has_asked:
-            more, has_asked = _as_set_by_the_program(step, unsized) | more, True
-        if not (
-            more := {
-                name: shape for name, shape in more.items() if not (name in hints and hints[name].is_fully_defined())
-            }
-        ):
+    found, barred = _Inferred(step, hints), set(bounds.BY_THE_DATA if is_hopeful else ())
+    for attempt in range(_ROUNDS):
+        unsized = [step.nodes[name] for name, own in found.specs.items() if any(spec.is_unsized for spec in own)]
+        most = {n: shape for own in unsized if own.op not in barred for n, shape in found.bounds(own, ranks).items()}
+        more = {name: tf.TensorShape(shape) for name, shape in (most | found.by_counters(unsized)).items()}
+        more |= {
+            n: own
+            for n, own in _as_set_by_the_program(step, unsized if not attempt else []).items()
+            if own.is_fully_defined() or n not in more
+        }
+        more = {n: own for n, own in more.items() if not (n in found.hints and found.hints[n].is_fully_defined())}
+        growing = found.changing(may_be_open=not more)
+        if not (more or growing):
             break
-        hints |= more
-        specs = _specs(step, hints)
-    return specs
+        try:
+            found = found.knowing(more, growing)
+        except ValueError:  # The largest of each need not fit together. Then one kind after the other is measured.
+            kinds = {step.nodes[producer(name)].op for name in most} - barred
+            if not (culprit := next((kind for kind in (*bounds.BY_THE_DATA, *sorted(kinds)) if kind in kinds), None)):
+                raise
+            barred.add(culprit)
+    trips = Trips(step, found.value)
+    conditions = (node for node in step.nodes.values() if node.op == "LoopCond")
+    return found.specs | {node.name: (Spec(tf.bool, (), 0, trips.of(node)),) for node in conditions}
+
+
+def part_of(optional: str, number: int) -> str:
+    """The name under which the shape of one tensor in a fed optional is known."""
+    return f"{producer(optional)}/part:{number}"
 
 
 def partial_shapes(step: Step, tensors: Sequence[str]) -> list[tf.TensorShape]:
-    graph, _ = _imported(step, {})
-    return [graph.get_tensor_by_name(name).shape for name in tensors]
-
-
-def _is_unsized(spec: Spec) -> bool:
-    return spec.shape is None and spec.dtype not in OPAQUE_TYPES
+    found = _Inferred(step, {})
+    return [found.tensor(name).shape for name in tensors]
 
 
 def _as_set_by_the_program(step: Step, nodes: Sequence[Node]) -> dict[str, tf.TensorShape]:
@@ -81,54 +113,113 @@ def _as_set_by_the_program(step: Step, nodes: Sequence[Node]) -> dict[str, tf.Te
     return found
 
 
-def _bounds(node: Node, specs: Specs, ranks: int) -> dict[str, Shape]:
-    given = [specs[producer(tensor)][port(tensor)].shape for tensor in node.inputs]
-    shapes = [shape for shape in given if shape is not None]
-    if not shapes or len(shapes) < len(given):
-        return {}
-    if node.op in _GATHERS:  # As if every rank gave as much as this one.
-        return {node.output(number): (ranks * shape[0], *shape[1:]) for number, shape in enumerate(shapes)}
-    most = {"Unique": shapes[0], "Where": (math.prod(shapes[0]), len(shapes[0])), "Merge": max(shapes, key=math.prod)}
-    return {node.output(): most[node.op]} if node.op in most else {}
+class _Inferred:
+    """Imports one iteration of each loop, with both sides of each branch.
+
+    `growing` has the shapes of the loop variables that change from one iteration to the next, and `counters` has values
+    for some others. Both are by their Merges.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        hints: Mapping[str, tf.TensorShape],
+        growing: Mapping[str, tf.TensorShape] | None = None,
+        counters: Mapping[str, float] | None = None,
+    ) -> None:
+        self._step, self.hints, self._growing = step, hints, growing or {}
+        nodes = {name: _straightened(step.nodes, node) for name, node in step.nodes.items()}
+        for name, shape in self._growing.items():
+            nodes[name] = Node(name, "Placeholder").with_attrs(dtype=step.nodes[name].dtype(), shape=shape)
+        nodes |= {name: constant(name, value, step.nodes[name].dtype()) for name, value in (counters or {}).items()}
+        added, instead = contents.stand_ins(step)
+        switches = [node for node in step.nodes.values() if node.op in ("Switch", "_SwitchN")]
+        widths = {node.name: node.attrs["num_outs"].i or 2 for node in switches}
+        self._instead = instead | {
+            f"{name}:{n}": f"{name}:0" for name, width in widths.items() for n in range(1, width)
+        }
+        nodes = rewired(nodes | {node.name: node for node in added}, self._instead)
+        _hint(nodes, {self._instead.get(name, name): shape for name, shape in hints.items()}, self._growing)
+        with tf.Graph().as_default() as self._graph:
+            tf.import_graph_def(step.as_graph_def(nodes.values()), name="")
+        specs = {op.name: tuple(map(_spec, op.outputs)) for op in self._graph.get_operations()}
+        for tensor, other in instead.items():
+            own = list(specs[producer(tensor)])
+            own[port(tensor)] = specs[producer(other)][0]
+            specs[producer(tensor)] = tuple(own)
+        for name in self._growing:
+            specs[name] += (Spec(tf.int32, (), 0),)
+        self.specs = {name: specs[name] * widths.get(name, 1) for name in step.nodes}
+
+    def tensor(self, name: str) -> tf.Tensor:
+        return self._graph.get_tensor_by_name(self._instead.get(name, name))
+
+    def value(self, name: str) -> float | None:
+        tensor = self.tensor(name)
+        value = try_evaluate_constant(tensor) if tensor.shape.num_elements() == 1 else None
+        return None if value is None else value.item()
+
+    def knowing(self, more: Mapping[str, tf.TensorShape], growing: Mapping[str, tf.TensorShape]) -> _Inferred:
+        return _Inferred(self._step, {**self.hints, **more}, {**self._growing, **growing})
+
+    def by_counters(self, nodes: Sequence[Node]) -> dict[str, Shape]:
+        """For slices that follow a loop's counter, the larger of their shapes in its first and its last iteration."""
+        slices = [node for node in nodes if node.op in _SLICES and self._has_sized_inputs(node)]
+        ends = Trips(self._step, self.value).ends() if slices else {}
+        if not ends:
+            return {}
+        try:
+            both = [
+                _Inferred(self._step, self.hints, self._growing, {n: own[at] for n, own in ends.items()})
+                for at in (0, 1)
+            ]
+        except ValueError:
+            return {}
+        shapes = {node.output(): [own.specs[node.name][0].shape for own in both] for node in slices}
+        return {name: tuple(map(max, a, b)) for name, (a, b) in shapes.items() if a is not None and b is not None}
+
+    def _has_sized_inputs(self, node: Node) -> bool:
+        return all(self.specs[producer(tensor)][port(tensor)].shape is not None for tensor in node.inputs)
+
+    def bounds(self, node: Node, ranks: int) -> dict[str, Shape]:
+        if not (node.inputs and self._has_sized_inputs(node)) or is_loop_merge(self._step.nodes, node):
+            return {}
+        shapes = [self.specs[producer(tensor)][port(tensor)].shape or () for tensor in node.inputs]
+        known = [self.tensor(node.output(at))._shape_tuple() for at in range(len(self.specs[node.name]))]
+        return {node.output(at): own for at, own in bounds.most_of(node, shapes, known, ranks, self.value).items()}
+
+    def changing(self, may_be_open: bool) -> dict[str, tf.TensorShape]:
+        """The loop variables that the body makes larger, or with `may_be_open`, of a size that is not known."""
+        found = {}
+        for merge in (node for node in self._step.nodes.values() if is_loop_merge(self._step.nodes, node)):
+            (first, *_), (second,) = self.specs[merge.name], self.specs[producer(merge.inputs[1])]
+            if first.shape is not None and first.dtype not in OPAQUE_TYPES and merge.name not in self._growing:
+                shapes = [self.tensor(tensor).shape for tensor in merge.inputs]
+                is_open = second.shape is None and may_be_open and not self._is_kept(merge)
+                if is_open or math.prod(second.shape or ()) > max(1, math.prod(first.shape)):
+                    found[merge.name] = shapes[0].most_specific_compatible_shape(shapes[1])
+        return found
+
+    def _is_kept(self, merge: Node) -> bool:
+        """Whether the program itself says that a loop variable's shape never changes."""
+        op = self._step.source_op(merge.name)
+        return op is not None and op.outputs[0].shape.is_fully_defined()
 
 
-def _specs(step: Step, hints: Mapping[str, tf.TensorShape]) -> Specs:
-    graph, widths = _imported(step, hints)
-    specs = {}
-    for op in graph.get_operations():
-        own = []
-        for tensor in op.outputs:
-            shape = tensor._shape_tuple()
-            is_open = shape is None or None in shape
-            own.append(Spec(tensor.dtype.base_dtype, None if is_open else shape, -1 if shape is None else len(shape)))
-        specs[op.name] = tuple(own) * widths.get(op.name, 1)
-    return specs
+def _spec(tensor: tf.Tensor) -> Spec:
+    shape = tensor._shape_tuple()
+    is_open = shape is None or None in shape
+    return Spec(tensor.dtype.base_dtype, None if is_open else shape, -1 if shape is None else len(shape))
 
 
-def _imported(step: Step, hints: Mapping[str, tf.TensorShape]) -> tuple[tf.Graph, dict[str, int]]:
-    """Imports one iteration of each loop, with both sides of each branch, and counts each Switch's outputs."""
-    nodes = {name: _straightened(step.nodes, node) for name, node in step.nodes.items()}
-    switches = [node for node in step.nodes.values() if node.op in ("Switch", "_SwitchN")]
-    widths = {node.name: node.attrs["num_outs"].i or 2 for node in switches}
-    nodes = rewired(nodes, {f"{name}:{n}": f"{name}:0" for name, width in widths.items() for n in range(1, width)})
+def _hint(nodes: dict[str, Node], hints: Mapping[str, tf.TensorShape], but: Collection[str]) -> None:
     by_node: dict[str, dict[int, tf.TensorShape]] = {}
     for tensor, shape in hints.items():
-        by_node.setdefault(producer(tensor), {})[0 if producer(tensor) in widths else port(tensor)] = shape
-    for name, shapes in by_node.items():
-        op = step.source_op(name)
-        count = (
-            len(op.outputs) if op is not None and op.type == nodes[name].op else _outputs_at_least(nodes[name], shapes)
-        )
-        listed = [shapes.get(number, tf.TensorShape(None)).as_proto() for number in range(count)]
+        by_node.setdefault(producer(tensor), {})[port(tensor)] = shape
+    for name in by_node.keys() - but:
+        count = max(len(output_types(nodes[name])), max(by_node[name]) + 1)
+        listed = [by_node[name].get(number, tf.TensorShape(None)).as_proto() for number in range(count)]
         nodes[name] = nodes[name].with_attrs(_output_shapes=tf.AttrValue(list=tf.AttrValue.ListValue(shape=listed)))
-    with tf.Graph().as_default() as graph:
-        tf.import_graph_def(step.as_graph_def(nodes.values()), name="")
-    return graph, widths
-
-
-def _outputs_at_least(node: Node, shapes: Mapping[int, tf.TensorShape]) -> int:
-    listed = [len(node.attrs[attr].list.type) for attr in ("output_types", "component_types")]
-    return max(2 * (node.op in ("Merge", "Unique")), max(shapes) + 1, *listed)
 
 
 def _straightened(nodes: Nodes, node: Node) -> Node:

@@ -59,6 +59,14 @@ Status GenericLayoutOptimizer::Optimize(Cluster*, const GrapplerItem&, GraphDef*
   return errors::Aborted("Nothing to do.");
 }
 
+// There is no cuDNN, so Keras's LSTM and GRU stay loops.
+class ImplementationSelector {
+  Status Optimize(Cluster*, const GrapplerItem&, GraphDef*);
+};
+Status ImplementationSelector::Optimize(Cluster*, const GrapplerItem&, GraphDef*) {
+  return errors::Aborted("Nothing to do.");
+}
+
 DeviceProperties GetLocalCPUInfo();
 // Grappler plans as if the card were a V100 with this much memory.
 DeviceProperties GetDeviceInfo(const DeviceNameUtils::ParsedName& name) {

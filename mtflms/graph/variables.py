@@ -1,0 +1,44 @@
+"""Which variable a tensor stands for, through the branches, loops and updates that pass it on."""
+
+from __future__ import annotations
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.graph.control_flow import is_loop_merge
+from mtflms.graph.kernels import signature
+from mtflms.graph.nodes import Node, Nodes, producer
+from mtflms.graph.op_types import ALIASES, ENTERS, EXITS, MERGES, VARIABLES, written_inputs
+
+_BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply")
+
+
+def variable_of(nodes: Nodes, tensor: str) -> Node | None:
+    """The variable whose handle or memory the tensor is. What is read from a resource variable is neither."""
+    while (node := nodes[producer(tensor)]).op not in VARIABLES:
+        if node.op in MERGES and not is_loop_merge(nodes, node):
+            first, *others = (variable_of(nodes, own) for own in node.inputs)
+            return first if all(own is first for own in others) else None
+        if not shows_its_input(nodes, node):
+            return None
+        tensor = node.inputs[0]
+    return node
+
+
+def shows_its_input(nodes: Nodes, node: Node) -> bool:
+    """Whether its output is the memory or the handle that its first input is, whenever that is a variable's."""
+    if node.op in EXITS or is_loop_merge(nodes, node):
+        return node.dtype() == tf.resource
+    if node.op in MERGES:
+        return variable_of(nodes, node.output()) is not None
+    return node.op in ALIASES | ENTERS or bool(written_inputs(node.op) and signature(node.op).ref_inputs)
+
+
+def copied_on_read(nodes: Nodes) -> set[str]:
+    """Once rows of a resource variable have been looked up or changed, TensorFlow copies it for each whole read."""
+    handles = (
+        node.inputs[position]
+        for node in nodes.values()
+        if node.op.startswith(_BY_ROWS)
+        for position in written_inputs(node.op) or (0,)
+    )
+    return {variable.name for handle in handles if (variable := variable_of(nodes, handle))}
