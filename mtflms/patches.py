@@ -87,6 +87,13 @@ KERAS_2_FUNCTIONS = {
 KERAS_3_TRAINER = "keras.src.backend.tensorflow.trainer"
 KERAS_3_FUNCTION = Patch(f"{KERAS_3_TRAINER}:TensorFlowTrainer", "_make_function")
 
+# Where arrays become the tensors of an input pipeline.
+DATASET_ELEMENT = Patch("tensorflow.python.data.util.structure", "normalize_element")
+KERAS_2_ARRAYS = {
+    module: Patch(module, "_process_tensorlike")
+    for module in ("keras.src.engine.data_adapter", "tf_keras.src.engine.data_adapter")
+}
+
 # Estimators.
 _ESTIMATOR = "tensorflow_estimator.python.estimator.estimator:Estimator"
 ESTIMATOR_INIT = Patch(_ESTIMATOR, "__init__")

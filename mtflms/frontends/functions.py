@@ -12,7 +12,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from mtflms import patches
 from mtflms.devices import cards
 from mtflms.findings import Finding
-from mtflms.frontends import eager_variables, keras_steps, strategies
+from mtflms.frontends import eager_variables, host_inputs, keras_steps, strategies
 from mtflms.graph import optimize
 from mtflms.graph.capture import function as capture
 from mtflms.graph.capture.session_graph import feed_name
@@ -39,6 +39,7 @@ def install() -> None:
     patches.FUNCTION_CALL.add(_call)
     patches.TAPE_GRADIENT.add(_gradient)
     eager_variables.install()
+    host_inputs.install()
     keras_steps.install()
 
 
@@ -142,10 +143,11 @@ def _parts(op: tf.Operation, values: Mapping[str, tf.Tensor]) -> dict[str, Shape
         return {}
     name = feed_name(op.outputs[0])
     with tf.device(values[name].device):
-        if not tf.raw_ops.OptionalHasValue(optional=values[name]):
-            return {}
-        tensors = tf.raw_ops.OptionalGetValue(optional=values[name], **_structure(op))
-    return {part_of(f"{name}:0", number): tuple(tensor.shape) for number, tensor in enumerate(tensors)}
+        shapes = [tuple(size or 0 for size in tf.TensorShape(own)) for own in op.get_attr("output_shapes")]
+        if tf.raw_ops.OptionalHasValue(optional=values[name]):
+            shapes = [tuple(own.shape) for own in tf.raw_ops.OptionalGetValue(optional=values[name], **_structure(op))]
+    # Once all are missing, the step asks the iterator itself, for its error.
+    return {part_of(holder, at): shape for holder in (f"{name}:0", op.inputs[0].name) for at, shape in enumerate(shapes)}
 
 
 def _limits_for(function: ConcreteFunction) -> Limits | None:

@@ -37,10 +37,11 @@ def _patch_keras_3(module: ModuleType) -> None:
     patches.KERAS_3_FUNCTION.add(_make_keras_3_function)
 
 
-def _is_hidden(model: object, iterator: object) -> bool:
+def _takes_turns(model: object, iterator: object, grows: bool = False) -> bool:
+    """A loop that `grows` gathers its steps' results on the card."""
     swap = Job(PROCESS.functions is not None or model in PROCESS.models).settings.swap_for([])
     specs = tf.nest.flatten(getattr(iterator, "element_spec", ()), expand_composites=True)
-    return bool(swap and swap.enabled) and not all(spec.shape.is_fully_defined() for spec in specs)
+    return bool(swap and swap.enabled) and (grows or not all(spec.shape.is_fully_defined() for spec in specs))
 
 
 def _make_function(mode: str, module: ModuleType, stock: Stock, model: Any, force: bool = False) -> Function:
@@ -55,7 +56,7 @@ def _make_function(mode: str, module: ModuleType, stock: Stock, model: Any, forc
     all_steps = stock(model, True)
 
     def function(iterator: object) -> object:
-        if not _is_hidden(model, iterator):
+        if not _takes_turns(model, iterator, grows=mode == "predict"):
             return all_steps(iterator)
         outputs = [one_step(iterator) for _ in range(count.numpy())]
         with tf.device("/cpu:0"):
@@ -72,7 +73,7 @@ def _make_keras_3_function(stock: Stock, model: Any, step_function: Function) ->
     all_steps = stock(model, step_function)
 
     def function(iterator: Any) -> object:
-        if model.steps_per_execution == 1 or not _is_hidden(model, iterator):
+        if model.steps_per_execution == 1 or not _takes_turns(model, iterator):
             return all_steps(iterator)
         first = next(iterator)  # Keras expects its StopIteration.
         return all_steps(itertools.chain([first], itertools.islice(iterator, model.steps_per_execution - 1)))

@@ -113,8 +113,8 @@ def from_pipelines(step: Step) -> dict[str, Shape]:
         if not all(shape.is_fully_defined() for shape in declared):
             for number, (own, largest) in enumerate(zip(declared, input_pipelines.largest_batch(op), strict=True)):
                 if largest.is_fully_defined() and not own.is_fully_defined():
-                    name = shapes.part_of(op.outputs[0].name, number) if is_optional else op.outputs[number].name
-                    found[name] = tuple(largest.as_list())
+                    names = [shapes.part_of(tensor.name, number) for tensor in (*op.outputs, *op.inputs) if is_optional]
+                    found |= dict.fromkeys(names or [op.outputs[number].name], tuple(largest.as_list()))
     return found
 
 

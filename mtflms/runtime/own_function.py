@@ -37,7 +37,7 @@ class OwnFunctions:
         nodes, names = collective_names.settled(step.nodes)
         graph = func_graph.FuncGraph(f"{step.source.name}_{SCOPE}")
         with graph.as_default(), graph.device(None):
-            tf.import_graph_def(step.as_graph_def(nodes), name="")
+            tf.import_graph_def(step.as_graph_def(map(_unfolded, nodes)), name="")
         graph.inputs = [graph.get_tensor_by_name(f"{name}:0") for name in feeds]
         graph.outputs = [
             graph.get_tensor_by_name(f"{names.get(producer(t), producer(t))}:{port(t)}") for t in step.results
@@ -82,6 +82,11 @@ class Defined:
 def call(function: AtomicFunction, arguments: Sequence[tf.Tensor], metadata: tf.RunMetadata | None) -> list[tf.Tensor]:
     with contextlib.nullcontext() if metadata is None else _graphs_collected(metadata):
         return list(function.call_flat(*arguments) or ())
+
+
+def _unfolded(node: Node) -> Node:
+    """A function's executor folds large constants, which then stay on the card. It skips ops with this list."""
+    return node.with_attrs(_scoped_allocator=tf.AttrValue(list={})) if "GPU" in node.device and node.inputs else node
 
 
 def _start(counters: Iterable[Node]) -> None:

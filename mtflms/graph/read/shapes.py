@@ -54,7 +54,7 @@ def infer(step: Step, known: Mapping[str, Shape], ranks: int = 1, is_hopeful: bo
     processes an allgather joins.
     """
     hints = {name: tf.TensorShape(shape) for name, shape in known.items() if producer(name) in step.nodes}
-    for node in (node for node in step.nodes.values() if node.op == "OptionalGetValue"):
+    for node in (node for node in step.nodes.values() if node.op in ("OptionalGetValue", "IteratorGetNext")):
         parts = [
             part_of(behind(step.nodes, node.inputs[0], "Identity", "Switch"), at)
             for at in range(len(output_types(node)))
@@ -90,9 +90,9 @@ def infer(step: Step, known: Mapping[str, Shape], ranks: int = 1, is_hopeful: bo
     return found.specs | {node.name: (Spec(tf.bool, (), 0, trips.of(node)),) for node in conditions}
 
 
-def part_of(optional: str, number: int) -> str:
-    """The name under which the shape of one tensor in a fed optional is known."""
-    return f"{producer(optional)}/part:{number}"
+def part_of(holder: str, number: int) -> str:
+    """The name under which the shape of one tensor in an optional, or of one that an iterator gives, is known."""
+    return f"{producer(holder)}/part:{number}"
 
 
 def partial_shapes(step: Step, tensors: Sequence[str]) -> list[tf.TensorShape]:
