@@ -13,6 +13,7 @@ from mtflms.graph import optimize
 from mtflms.graph.control_flow import split_into_frames
 from mtflms.graph.nodes import Node, port, producer
 from mtflms.graph.passes import (
+    counters,
     fetched_writers,
     identity_n,
     known_conditions,
@@ -48,6 +49,7 @@ class Preparation:
 
     def for_a_plan(self, step: Step, truths: Mapping[str, bool]) -> Step:
         """`truths` are the conditions that are fed. What comes back leaves nothing to XLA or in a function."""
+        step = counters.count_first(step)
         step = known_conditions.settle(step, truths)
         step = flat = self._flat(self._with_chosen_implementations(step), keeps_xla=False)
         step = optionals.unwrap(step)

@@ -10,7 +10,9 @@ from collections.abc import Collection
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.capture.fetches import Fetches, inputs_of
+from mtflms.graph.capture.session_graph import SessionGraph
 from mtflms.graph.op_types import written_inputs
+from mtflms.graph.passes import counters
 
 
 def fix_order_of_input(graph: tf.Graph) -> None:
@@ -28,6 +30,8 @@ def update_last(step: Fetches) -> None:
 
     Mesh TF may overwrite a weight before the backward pass has read it. On several CPU threads, it does.
     """
+    for increment, reader in counters.races(SessionGraph(step.graph, ()).capture(step.targets, step.results, None)):
+        step.graph.get_operation_by_name(reader)._add_control_input(step.graph.get_operation_by_name(increment))
     writers = [op for op in step.ops() if not op._control_flow_context and written_inputs(op.type)]
     was_finalized = step.graph.finalized
     step.graph._unsafe_unfinalize()

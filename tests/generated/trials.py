@@ -13,6 +13,7 @@ import numpy as np
 
 import mtflms
 from mtflms import softgpu
+from mtflms.devices.options import ask_for_exact_chunks_early
 from mtflms.runtime import journal
 from tests.generated import recipes
 from tests.generated.ways import WAYS, Budget
@@ -75,6 +76,7 @@ def judge(recipe, way, stock):
 def run_all(runs, path):
     """Appends JSON to `path` for each (seed, way): a line as it starts, and one that overrules that as it ends."""
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    ask_for_exact_chunks_early()  # As `mtflms run` does. Stock's input pipeline would open the card without.
     gc.freeze()
 
     def attempt(seed, way, action):

@@ -75,7 +75,8 @@ def require_same_order(step: Step, final: Step, found: Match, repeats: Mapping[s
             writers[read[0]].append((name, found.stores.get((name, position), name)))
 
     def side(order: _Order, read: tuple[str, str, str], writer: str) -> str:
-        return "after" if order.follows(read[1], writer) else "before" if order.precedes(read[2], writer) else ""
+        is_after = read[1] == writer or order.follows(read[1], writer)  # A writer's output is copied once it is done.
+        return "after" if is_after else "before" if order.precedes(read[2], writer) else ""
 
     for name, position in _inputs(new):
         original = repeats.get(name, name)
