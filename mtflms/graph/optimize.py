@@ -61,7 +61,10 @@ def optimize(step: Step, config: tf.ConfigProto, capabilities: Mapping[str, str]
     options.memory_optimization = RewriterConfig.MANUAL  # Off, but for letting an Assign adopt its input.
     options.experimental_disable_compressed_tensor_optimization = True
     result = _grappled(step, config, capabilities)
-    return _with_result(step, map(Node.of, result.node), result, step.nodes)
+    # It turns the addition of zeros to a ref variable into an Identity, though a reader may need the ref.
+    refs = {name for name, node in step.nodes.items() if node.op in ("AssignAdd", "AssignSub")}
+    nodes = (n._replace(op="RefIdentity") if n.op == "Identity" and n.name in refs else n for n in map(Node.of, result.node))
+    return _with_result(step, nodes, result, step.nodes)
 
 
 def has_implementations(step: Step) -> bool:

@@ -73,14 +73,14 @@ class ProgressHook(tf.train.SessionRunHook):
     def __init__(self, loss: tf.Tensor, batch_size: int | None, steps: int | None, max_steps: int | None) -> None:
         self._loss, self._batch_size, self._steps, self._last_step = loss, batch_size, steps, max_steps
         self._bar: Progress | None = None
+        self._counter: tf.Variable | None = None
         self._losses: list[float] = []
         self._step = self._first_step = 0
         self._shown_at: float | None = None
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        # Counted from here on: a fetch of the global step races with its increment.
-        counter = tf.train.get_global_step(session.graph)
-        self._step = self._first_step = 0 if counter is None else int(session.run(counter))
+        self._counter = tf.train.get_global_step(session.graph)
+        self._step = self._first_step = 0 if self._counter is None else int(session.run(self._counter))
         if self._steps is not None:
             self._last_step = self._step + self._steps
 
@@ -92,11 +92,11 @@ class ProgressHook(tf.train.SessionRunHook):
         self._losses.append(float(np.mean(run_values.results)))
         pause = _BAR_SECONDS if self._bar else _LINE_SECONDS
         if self._shown_at is None or time.monotonic() - self._shown_at >= pause:
-            self._show()
+            self._show(run_context.session)
 
     def end(self, session: tf.Session) -> None:
         if self._losses:
-            self._show()
+            self._show(session)
         self.close()
 
     def close(self) -> None:
@@ -104,7 +104,9 @@ class ProgressHook(tf.train.SessionRunHook):
             self._bar.stop()
             self._bar = None
 
-    def _show(self) -> None:
+    def _show(self, session: tf.Session) -> None:
+        if self._counter is not None:  # With accumulation it counts updates. A fetch within a step would race with it.
+            self._step = int(session.run(self._counter))
         now = time.monotonic()
         figures = self._figures(None if self._shown_at is None else now - self._shown_at)
         self._losses.clear()
