@@ -147,7 +147,9 @@ def _parts(op: tf.Operation, values: Mapping[str, tf.Tensor]) -> dict[str, Shape
         if tf.raw_ops.OptionalHasValue(optional=values[name]):
             shapes = [tuple(own.shape) for own in tf.raw_ops.OptionalGetValue(optional=values[name], **_structure(op))]
     # Once all are missing, the step asks the iterator itself, for its error.
-    return {part_of(holder, at): shape for holder in (f"{name}:0", op.inputs[0].name) for at, shape in enumerate(shapes)}
+    return {
+        part_of(holder, at): shape for holder in (f"{name}:0", op.inputs[0].name) for at, shape in enumerate(shapes)
+    }
 
 
 def _limits_for(function: ConcreteFunction) -> Limits | None:

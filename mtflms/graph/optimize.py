@@ -63,7 +63,9 @@ def optimize(step: Step, config: tf.ConfigProto, capabilities: Mapping[str, str]
     result = _grappled(step, config, capabilities)
     # It turns the addition of zeros to a ref variable into an Identity, though a reader may need the ref.
     refs = {name for name, node in step.nodes.items() if node.op in ("AssignAdd", "AssignSub")}
-    nodes = (n._replace(op="RefIdentity") if n.op == "Identity" and n.name in refs else n for n in map(Node.of, result.node))
+    nodes = (
+        n._replace(op="RefIdentity") if n.op == "Identity" and n.name in refs else n for n in map(Node.of, result.node)
+    )
     return _with_result(step, nodes, result, step.nodes)
 
 

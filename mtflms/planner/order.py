@@ -23,6 +23,7 @@ from mtflms.planner.program import HOST, RECEIVE, Program
 _LAZY_DEPTH = 40  # Deeper than any mask or schedule; it stops a model without matmuls from being lazy throughout.
 _TAIL_ENDS = 8  # An op that feeds no more updates than this belongs to one variable and its slots.
 _REDUCTION = 16
+_SCALAR_BYTES = 256
 
 
 class Order(NamedTuple):
@@ -102,14 +103,27 @@ def _cycle_of(predecessors: list[list[int]]) -> list[int]:
 
 
 def _lazy_depths(program: Program) -> list[int]:
-    """For each op that is cheap and has only such ops behind it, how many; else 0."""
+    """For each op that is cheap and has only such ops behind it, how many; else 0.
+
+    An input that is a variable or far smaller than the op's output does not count, as a branch's condition is: putting
+    the op off keeps nothing alive for longer.
+    """
     depths: list[int] = []
+    tensors, size = program.tensors, _sizes(program)
     for op, before in zip(program.ops, program.predecessors, strict=True):
+        made_bytes = max([tensors[tensor].bytes for tensor in op.outputs], default=0)
+        holds = any(not depths[tensors[own].op] and _REDUCTION * size[own] > made_bytes for own in op.inputs)
+        is_eager = op.work.is_heavy or op.writes or op.loop or op.is_collective or holds
         behind = [depths[predecessor] for predecessor in before]
-        is_eager = op.work.is_heavy or op.writes or op.loop or op.is_collective or 0 in behind
-        depth = 0 if is_eager else 1 + max(behind, default=0)
+        depth = 0 if is_eager or (0 in behind and made_bytes <= _SCALAR_BYTES) else 1 + max(behind, default=0)
         depths.append(depth if depth <= _LAZY_DEPTH else 0)
     return depths
+
+
+def _sizes(program: Program) -> list[int]:
+    """The bytes that each tensor keeps on a card, beside its variables."""
+    owners = map(program.tensors.__getitem__, program.buffer_of)
+    return [owner.bytes if owner.role == "value" and owner.card != HOST else 0 for owner in owners]
 
 
 def _ends_fed(program: Program) -> list[int]:
@@ -133,10 +147,7 @@ def _ends_fed(program: Program) -> list[int]:
 
 def _reductions(program: Program) -> list[bool]:
     """Whether each op makes far less than it reads, so that running it early can only release memory."""
-    size = [
-        owner.bytes if owner.role == "value" and owner.card != HOST else 0
-        for owner in map(program.tensors.__getitem__, program.buffer_of)
-    ]
+    size = _sizes(program)
     return [
         not op.loop
         and _REDUCTION * sum([size[tensor] for tensor in op.outputs]) < sum([size[tensor] for tensor in op.inputs])
@@ -152,7 +163,7 @@ def _schedule(
 ) -> list[int]:
     lazy, ends, reduces = _lazy_depths(program), _ends_fed(program), _reductions(program)
     successors, haste = _successors(predecessors), collectives.haste(program)
-    waiting = [sum([not lazy[predecessor] for predecessor in before]) for before in predecessors]
+    waiting = list(map(len, predecessors))
     done = [False] * len(predecessors)
     order: list[int] = []
 
@@ -167,18 +178,24 @@ def _schedule(
         return ends[op] if in_tail else _TAIL_ENDS + 1, op
 
     def release(op: int) -> None:
-        waiting[op] -= 1
-        if not waiting[op]:
-            heapq.heappush(ready, urgency(op))
+        """A lazy op that could run counts as done, and runs when another needs it."""
+        stack = [op]
+        while stack:
+            waiting[op := stack.pop()] -= 1
+            if not waiting[op] and (not lazy[op] or op in asked or not successors[op]):
+                heapq.heappush(
+                    ready,
+                    urgency(op) if order else (haste.get(op, last) if program.ops[op].is_collective else last, op),
+                )
+            if not waiting[op] and lazy[op]:
+                stack += successors[op]
 
     # A lazy op is asked for here only if it is fetched, or if nothing else would ask for it.
     asked = {*program.targets, *(program.tensors[result].op for result in program.results)}
-    ready = [
-        (haste[op] if program.ops[op].is_collective else _TAIL_ENDS + 1, op)
-        for op, count in enumerate(waiting)
-        if not count and (not lazy[op] or op in asked or not successors[op])
-    ]
-    heapq.heapify(ready)
+    ready, last = list[tuple[int, int]](), _TAIL_ENDS + 1
+    for op in [op for op, count in enumerate(waiting) if not count]:
+        waiting[op] = 1
+        release(op)
     while ready or under_way:
         if (awaited := under_way.take_due(is_idle=not ready)) is not None:
             for successor in successors[awaited]:
@@ -204,6 +221,11 @@ def _schedule(
             for successor in successors[op]:
                 if not lazy[op]:
                     release(successor)
-                elif lazy[successor] and reduces[successor] and lazy[successor] == lazy[op] + 1:
+                elif (
+                    lazy[successor]
+                    and reduces[successor]
+                    and lazy[successor] == lazy[op] + 1
+                    and not waiting[successor]
+                ):
                     heapq.heappush(ready, urgency(successor))
     return order

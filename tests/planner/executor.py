@@ -61,6 +61,10 @@ class Graph:
         for (index, at), tensor in self.edits.inputs.items():
             inputs = self.ops[index].inputs
             self.ops[index] = self.ops[index]._replace(inputs=(*inputs[:at], tensor, *inputs[at + 1 :]))
+        read = {tensor for op in self.ops for tensor in op.inputs}
+        for index, _ in self.edits.inputs:  # A view that is only waited for no longer shows its old buffer.
+            for tensor in set(self.ops[index].outputs) - read if program.is_view[index] else ():
+                self.tensors[tensor] = self.tensors[tensor]._replace(bytes=0, view_of=NONE)
         self.waits = [{self.tensors[tensor].op for tensor in op.inputs} | set(op.after) for op in self.ops]
         for first, then in self.edits.edges:
             self.waits[then].add(first)
