@@ -54,7 +54,7 @@ class ReadStep:
         graph, targets, results = Fetches.of(training.fetches)
         preparation = Preparation(cards, tf.ConfigProto(), "draws")
         step = preparation.for_a_plan(SessionGraph(graph, preparation.names).capture(targets, results, None), {})
-        context, read = reading.read(step, reading.from_pipelines(step), cards, (), Limits())
+        context, read, _ = reading.read(step, reading.from_pipelines(step), cards, None, Limits())
         self._program = read.program
         with tf.Graph().as_default() as optimized:
             tf.import_graph_def(context.step.as_graph_def(), name="")

@@ -12,7 +12,8 @@ from tests import processes
 
 FOLDER = processes.ROOT / "examples"
 CARD_BYTES = 40 << 20
-EXAMPLES = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem != "toy_model")
+# The Hugging Face example needs Transformers 4, and the `t5` extra brings a later one.
+EXAMPLES = sorted(path.stem for path in FOLDER.glob("*.py") if path.stem not in ("toy_model", "hugging_face"))
 # The rest switch v2 behaviour off or patch Estimator for the whole process, so they get one each.
 SHARE_A_PROCESS = ["wrap_estimator", "wrap_model_fn", "swap_hook", "rewrite"]
 

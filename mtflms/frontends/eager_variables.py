@@ -52,7 +52,7 @@ class _Places(EarlyPlaces):
         self.cards = cards.open_cards("", context.context().config)
         self._is_tidy = False
         for variable in (own for own in gc.get_objects() if type(own) is ResourceVariable):  # Those made before.
-            if not getattr(variable, "_in_graph_mode", True) and (card := self.card_for(variable.device)):
+            if "_handle" in vars(variable) and not variable._in_graph_mode and (card := self.card_for(variable.device)):
                 self.add(card, variable.handle, _bytes(variable.shape, variable.dtype))
 
     def card_for(self, device: str) -> Card | None:

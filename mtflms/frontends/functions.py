@@ -68,9 +68,13 @@ def _call(
     # Under a tape, a function is only the forward part of eager code.
     if PROCESS.version and context.executing_eagerly() and not record.could_possibly_record():
         by_device, device = vars(function).setdefault(_CALLS, {}), context.context().device_name
-        if device not in by_device:
-            by_device[device] = _Calls(device)
-        results = by_device[device].run(function, [*tensor_inputs, *captured_inputs])
+        key = (
+            device,
+            *(hasattr(tensor, capture.MEANT_FOR) for tensor in tensor_inputs),
+        )  # A variable may be an argument.
+        if key not in by_device:
+            by_device[key] = _Calls(device)
+        results = by_device[key].run(function, [*tensor_inputs, *captured_inputs])
         if results is not None:
             return function.function_type.pack_output(results)
     return stock(function, tensor_inputs, captured_inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +17,9 @@ from mtflms.frontends.partial_runs import PartialRun
 from mtflms.graph.capture.fetches import Fetches
 from mtflms.graph.capture.session_graph import SessionGraph, feed_name, holds_state
 from mtflms.graph.nodes import Node, needed_by, producer
-from mtflms.graph.op_types import BATCH_SOURCES, is_pure
+from mtflms.graph.op_types import BATCH_SOURCES, is_pure, written_inputs
 from mtflms.graph.step import Step
+from mtflms.graph.variables import variable_of
 from mtflms.pipeline import reading
 from mtflms.pipeline.prepare import Preparation
 from mtflms.planner.state import LEAST_BYTES
@@ -62,6 +63,13 @@ class _Kind:
     pulled: Sequence[tf.Tensor]
     is_step: bool
     unplanned: Graft | None = None
+
+
+def _updates(step: Step, on_host: Collection[str]) -> bool:
+    """Whether it changes a variable on the host in place, as a run does that only applies accumulated gradients."""
+    writers = (node for node in step.nodes.values() if on_host and node.op not in ("Assign", "AssignVariableOp"))
+    variables = (variable_of(step.nodes, node.inputs[at]) for node in writers for at in written_inputs(node.op))
+    return any(variable and variable.output() in on_host for variable in variables)
 
 
 class SessionRuns:
@@ -142,7 +150,8 @@ class SessionRuns:
         if is_wanted and self._runner.has_a_plan_for(run):
             return _Kind(run, (), True)
         is_declared = declared is not None and run.step.is_a_form_of(declared.question.step)
-        may_plan = is_wanted and (is_declared or (run.step.runs_a_model and (self.own or not declared)))
+        is_step = run.step.runs_a_model or _updates(run.step, run.on_host)
+        may_plan = is_wanted and (is_declared or (is_step and (self.own or not declared)))
         variables = self._graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
         if may_plan and not strategies.stands_in_the_way(self._job, variables):
             pulled = self._open_batches(run.step)
@@ -160,9 +169,11 @@ class SessionRuns:
         """With no declared step, each variable gets its place when it is first used, as it does in stock."""
         if self._declared or not self.own or self._session.target:
             return self._declared.host_state if self._declared else frozenset()
-        cards, settings = {card.name: card for card in self._preparation.cards}, self._job.settings
+        by_name, settings = {card.name: card for card in self._preparation.cards}, self._job.settings
         for name, node in step.variables.items():
-            if name in step.nodes and name not in self._is_on_host and (card := cards.get(node.device)):
+            if name in step.nodes and name not in self._is_on_host and (card := by_name.get(node.device)):
+                if card.name not in self._places.taken:
+                    self._places.taken[card.name] = cards.taken_bytes(card, self._session)
                 size_bytes = (tf.TensorShape(node.attrs["shape"].shape).num_elements() or 0) * node.dtype("dtype").size
                 self._is_on_host[name] = not self._places.has_room(card, size_bytes, settings)
                 self._places.taken[card.name] += size_bytes * (size_bytes >= LEAST_BYTES and not self._is_on_host[name])
@@ -172,7 +183,9 @@ class SessionRuns:
         declared, host_state = self._declared, set(map(producer, self._host_state(step)))
         if not (declared and (fitted := declared.decision.fitted)):
             budgets = (budget_of(card, self._job.settings) or card.limit_bytes for card in self._preparation.cards)
-            return self._preparation.without_a_plan(step, host_state, min(budgets) // 2 if host_state else 0)
+            return self._preparation.without_a_plan(
+                step, host_state, min(budgets) // 2 if host_state else 0, bool(host_state)
+            )
         rooms = {card: own.room.card_bytes for card, own in fitted.plan.cards.items()}
         is_crowded = any(2 * fitted.plan.program.resident_bytes(card) > room for card, room in rooms.items())
         return self._preparation.without_a_plan(step, host_state, min(rooms.values()), is_crowded)

@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 from mtflms.graph.op_types import NEXT_ITERATIONS
 
 SCOPE = "mtflms"  # What the name of each node that mtflms adds starts with.
+ON_HOST_BY_PLAN = "_mtflms_on_host"  # Marks one of the program's own nodes that a pass has moved there.
 
 Item = TypeVar("Item", bound=Hashable)
 Shape = tuple[int, ...]

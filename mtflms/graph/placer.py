@@ -175,6 +175,16 @@ def _placed(node: Node, device: str) -> Node:
     return (node.with_attrs(_class=None) if "_class" in node.attrs else node)._replace(device=device)
 
 
+def with_optionals_beside_their_lists(step: Step) -> Step:
+    """TensorFlow would wrap a branch's tensors on the host, and copy each back into the loop's list on the card."""
+    nodes = dict(step.nodes)
+    for members in ([step.nodes[name] for name in stack.members] for stack in step.stacks if stack.is_movable):
+        if len(cards := {node.device for node in members if "GPU" in node.device}) == 1:
+            optionals = (node for node in members if node.op.startswith("Optional") and gpu_kernel(node))
+            nodes |= {node.name: node._replace(device=min(cards)) for node in optionals}
+    return dataclasses.replace(step, nodes=nodes) if step.stacks else step
+
+
 def with_variables_on_host(step: Step, names: Collection[str]) -> Step:
     """Moves the variables themselves. `place` then moves what has to be beside them."""
 

@@ -97,7 +97,7 @@ def changes(now: Sizes, then: Sizes) -> str:
     if then.lengths != now.lengths:
         lengths = [" + ".join(map(str, own.lengths)) for own in (then, now)]
         parts.append("a length of {} (now {})".format(*lengths))
-    return ", with ".join(parts + ["weights and activations in bfloat16"] * then.is_narrow)
+    return ", with ".join(parts + ["weights and activations of 16 bits"] * then.is_narrow)
 
 
 def _mesh_flags(model: ModelFacts, now: Sizes, then: Sizes) -> str:

@@ -29,19 +29,24 @@ class Hardware:
     Attributes:
         costs: Measuring takes time, so it is asked only if the step needs a plan.
         host_room_bytes: The most that a card's plan may keep on its host.
+        is_unsure: Whether the sizes of the model's own tensors are guesses so far.
     """
 
     cards: Mapping[int, Card]
     costs: Callable[[], Sequence[Costs]]
     host_room_bytes: Callable[[int], float]
     margin_share: float = fit.MARGIN_SHARE
+    is_unsure: bool = False
 
     def budgets(self, swap: SwapConfig | None) -> dict[int, int]:
         return {number: budget_bytes(card, swap) for number, card in self.cards.items()}
 
     def rooms(self, swap: SwapConfig) -> dict[int, Room]:
         budgets = zip(self.budgets(swap).items(), self.costs(), strict=True)
-        return {n: Room(budget, costs, swap.recompute, self.host_room_bytes(n)) for (n, budget), costs in budgets}
+        return {
+            n: Room(budget, costs, swap.recompute, self.host_room_bytes(n), self.is_unsure)
+            for (n, budget), costs in budgets
+        }
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ def decide(program: Program, hardware: Hardware, swap: SwapConfig | None, on_hos
     if not swap.enabled:
         return Decision("disabled")
     budgets = hardware.budgets(swap)
-    if not on_host and fit.fits_in_any_order(program, budgets, hardware.margin_share):
+    if not (on_host or hardware.is_unsure) and fit.fits_in_any_order(program, budgets, hardware.margin_share):
         return Decision("left_alone")
     try:
         fitted = fit.fit(program, hardware.rooms(swap), hardware.margin_share, swap.offload_state, on_host)

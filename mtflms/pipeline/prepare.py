@@ -22,7 +22,7 @@ from mtflms.graph.passes import (
     seeded,
     transfers,
 )
-from mtflms.graph.placer import Groups, place, with_variables_on_host
+from mtflms.graph.placer import Groups, place, with_optionals_beside_their_lists, with_variables_on_host
 from mtflms.graph.read import shapes
 from mtflms.graph.step import Step
 from mtflms.pipeline import proof
@@ -55,7 +55,8 @@ class Preparation:
         step = optionals.unwrap(step)
         step = loop_invariants.hoist(step)
         step = identity_n.split(step)
-        return self._optimized(self._placed(fetched_writers.cover(proof.after_passes(flat, step))))
+        step = fetched_writers.cover(proof.after_passes(flat, step))
+        return with_optionals_beside_their_lists(self._optimized(self._placed(step)))
 
     def without_a_plan(
         self, step: Step, host_state: Collection[str] = (), room_bytes: int = 0, is_crowded: bool = False

@@ -26,6 +26,7 @@ from mtflms.graph.read.reader import Context, Reading
 from mtflms.graph.step import LOOPS_OVER_A_DATASET, Step
 from mtflms.pipeline import planning
 from mtflms.planner import fit
+from mtflms.planner.state import LEAST_BYTES
 
 
 class Read(NamedTuple):
@@ -46,13 +47,19 @@ class Read(NamedTuple):
     def for_inputs(self, known: Mapping[str, Shape]) -> Read:
         return Read.of(dataclasses.replace(self.context, specs=_specs(self.context.step, known)))
 
+    @property
+    def has_unsized_products(self) -> bool:
+        unsized = set(self.context.unsized)
+        products = ((own, op) for own, op, _ in self.reading.program.all_ops() if unsized and op.work.is_heavy)
+        return any(own.tensors[tensor].name in unsized for own, op in products for tensor in op.outputs)
+
     def measuring(self, measured: Mapping[str, int], is_hopeful: bool, scope: str) -> Read:
-        """Until it has been measured, a tensor of unknown size counts as the largest other one, or as next to none."""
+        """Until it has been measured, a tensor of unknown size counts as the largest other one, or as a small one."""
         context, program = self.context, self.reading.program
         if not context.unsized:
             return self
         largest_bytes = max(fit.largest_bytes(program, card) for card in range(len(program.cards)))
-        guess = 1 if is_hopeful else max(1, largest_bytes // tf.float32.size)
+        guess = max(LEAST_BYTES, 0 if is_hopeful else largest_bytes) // tf.float32.size
         step, specs, watch = sizes.watch(context.step, context.specs, context.unsized, measured, guess, scope)
         return Read.of(dataclasses.replace(context, step=step, specs=specs))._replace(watch=watch)
 
@@ -107,7 +114,7 @@ def inputs_of(step: Step) -> dict[str, tf.TensorShape]:
 def from_pipelines(step: Step) -> dict[str, Shape]:
     """The largest batches, where the ops of an input pipeline show them."""
     ops = (step.source_op(name) for name, node in step.running.items() if is_input(node.op))
-    found = {}
+    found: dict[str, Shape] = {}
     for op in filter(None, ops):
         declared, is_optional = input_pipelines.declared_batch(op), op.type.endswith("AsOptional")
         if not all(shape.is_fully_defined() for shape in declared):

@@ -16,7 +16,7 @@ from mtflms.devices.cards import Card
 from mtflms.findings import Finding
 from mtflms.graph import op_types
 from mtflms.graph.kernels import gpu_kernel, has_any_gpu_kernel
-from mtflms.graph.nodes import SCOPE
+from mtflms.graph.nodes import ON_HOST_BY_PLAN, SCOPE
 from mtflms.graph.op_types import VARIABLES
 from mtflms.graph.step import Step
 from mtflms.planner.program import HOST, RECEIVE, Op, Program
@@ -40,7 +40,8 @@ def weigh(
     step: Step, program: Program, cards: Sequence[Card], ran_on: Mapping[str, int | None] | None = None
 ) -> tuple[Placement, list[Finding]]:
     """`program` is as it was read from `step`, before any plan. `ran_on` has the ops' real cards, once known."""
-    items = list(_items(program, 1, ran_on or {}))
+    ours = {name for name, node in step.nodes.items() if name.startswith(f"{SCOPE}/") or ON_HOST_BY_PLAN in node.attrs}
+    items = [item for item in _items(program, 1, ran_on or {}) if item.card != HOST or item.op.name not in ours]
     total = sum(item.flops for item in items)
     on_host = [item for item in items if item.card == HOST]
     share = 1 - sum(item.flops for item in on_host) / total if total else float(bool(cards))
@@ -78,9 +79,7 @@ def _items(program: Program, trips: int, ran_on: Mapping[str, int | None]) -> It
         is_input.append(op_types.is_input(op.type) or (prepares and bool(data)))
         if op.loop:
             yield from _items(op.loop.body, trips * op.loop.trips, ran_on)
-        elif (
-            op.type != RECEIVE and op.work.kind != "free" and not (op.card == HOST and op.name.startswith(f"{SCOPE}/"))
-        ):
+        elif op.type != RECEIVE and op.work.kind != "free":
             card = ran_on.get(op.name)
             updated = sum(program.tensors[variable].bytes for variable in op.writes)
             flops = 0.0 if is_input[-1] or not op.work.touched_bytes else trips * op.work.amount

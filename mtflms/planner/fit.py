@@ -101,9 +101,9 @@ def _best(ways: Iterable[_Choice]) -> _Choice:
 def _state(program: Program, offload_state: bool, on_host: Collection[str] | None) -> tuple[list[Piece], list[Piece]]:
     """What has to be on the host, and what may go there."""
     settled, state = [], []
-    may_move = {"stack": True, "sum": offload_state, "variable": offload_state and on_host is None}
+    may_move = {"stack": True, "loop input": offload_state, "variable": offload_state and on_host is None}
     for piece in movable_state(program):
-        tensor = program.tensors[piece.key] if piece.kind != "sum" else None
+        tensor = program.tensors[piece.key] if piece.kind != "loop input" else None
         if tensor and (tensor.role == "open stack" or tensor.name in (on_host or ())):
             settled.append(piece)
         elif may_move[piece.kind]:
@@ -220,7 +220,7 @@ def _choices(
     program: Program, settled: Sequence[Piece], state: Sequence[Piece], rooms: Mapping[int, Room]
 ) -> Iterator[list[Piece]]:
     """Ever more of the state, in its order. The last choice is all of it."""
-    sums = [piece for piece in state if piece.kind == "sum"]
+    sums = [piece for piece in state if piece.kind == "loop input"]
     held = {card: program.resident_bytes(card) + bytes_of(sums, card) - bytes_of(settled, card) for card in rooms}
     last = None
     for share in (1.0, *_STATE_SHARES):

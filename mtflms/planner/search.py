@@ -27,12 +27,13 @@ _PRICE_OF_SAFETY = 1.03
 
 @dataclass(frozen=True)
 class Room:
-    """What one card's plan may use."""
+    """What one card's plan may use. With `is_unsure`, its sizes are guesses, so all that is idle leaves the card."""
 
     card_bytes: int
     costs: Costs
     recompute: bool = True
     host_bytes: float = math.inf
+    is_unsure: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def leanest_schedule(timeline: Timeline, costs: Costs) -> Schedule:
 
 def best_schedule(timeline: Timeline, room: Room) -> Schedule:
     """The leanest Schedule must fit the card. If nothing fits the host, this returns what needs the least of it."""
+    if room.is_unsure:
+        return leanest_schedule(timeline, room.costs)
     plain = _score(Gaps(timeline), room)
     assert plain is not None
     candidates = [plain]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from mtflms.planner.program import HOST, Op, Program, Tensor
+from mtflms.planner.state import LOOKUPS, large_tables
 
 _SOURCES = ("Placeholder", "IteratorGetNext", "MultiDeviceIteratorGetNext", "QueueDequeue", "OptionalGetValue")
 _SHORTENINGS = (2, 4, 8, 16)
@@ -36,9 +37,10 @@ def sizes_of(program: Program) -> Sizes:
 
 def that_fits(program: Program, now: Sizes, budget_bytes: int, fits: Callable[[Program], bool]) -> Sizes | None:
     """The first of `_candidates` for which `fits` holds."""
+    tables = large_tables(program)
     for sizes in _candidates(now):
         smaller = _Scaler(program, now, sizes).scaled(program, ())
-        if max(_op_bytes(own, op) for own, op, _ in smaller.all_ops()) <= budget_bytes and fits(smaller):
+        if max(_op_bytes(own, op, tables) for own, op, _ in smaller.all_ops()) <= budget_bytes and fits(smaller):
             return sizes
     return None
 
@@ -52,10 +54,17 @@ def _candidates(now: Sizes) -> Iterator[Sizes]:
     yield from (Sizes(1, lengths, True) for lengths in (now.lengths, *shorter[-1:]))
 
 
-def _op_bytes(program: Program, op: Op) -> int:
-    """Only products count, since other ops may go to the host with a table."""
+def _op_bytes(program: Program, op: Op, tables: Collection[int]) -> int:
+    """No more than the op needs of a card. What uses a stack or a table may go to the host."""
     tensors = [program.tensors[own] for own in {program.buffer_of[tensor] for tensor in op.inputs + op.outputs}]
-    return sum(own.bytes for own in tensors) if op.work.is_heavy and op.card != HOST else 0
+    may_go = (
+        op.loop or op.stack or op.type.startswith(LOOKUPS) or any(math.prod(own.shape) in tables for own in tensors)
+    )
+    return (
+        0
+        if may_go or op.work.kind == "free"
+        else sum(own.bytes for own in tensors if own.card != HOST and own.role == "value")
+    )
 
 
 class _Scaler:

@@ -22,9 +22,9 @@ Users = Mapping[int, list[int]]
 
 
 class Piece(NamedTuple):
-    """`key` is the tensor of a variable or a stack. For a sum, it is an input position of the op `loop`."""
+    """`key` is the tensor of a variable or a stack. For a sum or a constant of the op `loop`, it is its position."""
 
-    kind: Literal["variable", "stack", "sum"]
+    kind: Literal["variable", "stack", "loop input"]
     key: int
     card: int
     bytes: int
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
 
 def movable_state(program: Program) -> list[Piece]:
-    """The cheapest first: stacks, optimizer slots, accumulated gradients, and then weights."""
+    """The cheapest first: stacks, optimizer slots, accumulated gradients, weights, and what else a loop only reads."""
     users = users_of(program)
     stacks: list[Piece] = []
     slots: list[Piece] = []
@@ -46,15 +46,27 @@ def movable_state(program: Program) -> list[Piece]:
             is_weight = _reaches_heavy_op(program, users, index)
             (weights if is_weight else slots).append(Piece("variable", index, tensor.card, tensor.bytes))
     sums = [
-        Piece("sum", position, tensor.card, tensor.bytes, index)
+        Piece("loop input", position, tensor.card, tensor.bytes, index)
         for index, op in enumerate(program.ops)
         for position, _, _ in (op.loop.accumulators if op.loop else ())
         if (tensor := program.tensors[op.inputs[position]]).card != HOST and tensor.bytes >= LEAST_BYTES
     ]
+    constants = [
+        Piece("loop input", position, tensor.card, tensor.bytes, index)
+        for index, op in enumerate(program.ops)
+        for position, given in enumerate(op.inputs if op.loop else ())
+        if op.loop
+        and position not in op.loop.carried
+        and (tensor := program.tensors[program.buffer_of[given]]).role == "value"
+        if tensor.card != HOST
+        and tensor.bytes >= LEAST_BYTES
+        and not tensor.stays_because
+        and tensor.dtype != "resource"
+    ]
     # Any first few of a kind are spread evenly over the layers, and so their copies are over the step.
     return sorted(stacks, key=lambda piece: -piece.bytes) + [
         kind[n]
-        for kind in (slots, sums, weights)
+        for kind in (slots, sums, weights, constants)
         for n in sorted(range(len(kind)), key=lambda n: (n + 1) * _GOLDEN % 1)
     ]
 

@@ -73,7 +73,7 @@ def _updating(program: Program, sizes: Collection[int]) -> set[int]:
 
 
 class _Mover:
-    """`results` are the positions of a body's results that go to the host."""
+    """`sums` are the positions of each loop's inputs that go to the host, and `results` those of a body's results."""
 
     def __init__(
         self,
@@ -263,7 +263,7 @@ class _Mover:
         sums = [own for own in op.loop.accumulators if own[0] in self.sums.get(index, ())]
         # What the loop carries from a variable on the host, other than a sum, it carries on the card.
         invariant = [at for at, tensor in enumerate(op.inputs) if tensor in self.state and at not in op.loop.carried]
-        held = {at: self._hold(index, at, self.new_tensor[op.inputs[at]]) for at, _, _ in sums}
+        held = {at: self._hold(index, at, self._on_host(op.inputs[at])) for at in sorted(self.sums.get(index, ()))}
         inputs = [
             held[at] if at in held else self.new_tensor[tensor] if at in invariant else self._seen_by(index, at)
             for at, tensor in enumerate(op.inputs)
@@ -271,7 +271,7 @@ class _Mover:
         arguments = arguments_of(op.loop.body)
         moved_arguments = [arguments[at] for at in (*invariant, *held)]
         tensors = list(op.loop.body.tensors)
-        for at in invariant:  # The outer Program counted it. Now the body must know how much it loads.
+        for at in (*invariant, *held):  # The outer Program counted it. Now the body must know how much it loads.
             tensors[arguments[at]] = tensors[arguments[at]]._replace(bytes=self.tensors[inputs[at]].bytes)
         body = replace(op.loop.body, tensors=tuple(tensors))
         mover = _Mover(body, moved_arguments, self.stacks, results=[result for _, result, _ in sums])

@@ -217,6 +217,7 @@ def make_plan(question: Question) -> Plan:
             lambda: Hosts.of(question.step, cards, used, (swap or SwapConfig())._host_budget_bytes(), session)
         )
         hardware = _hardware(question, program, swap, hosts)
+        hardware = dataclasses.replace(hardware, is_unsure=not question.measured and read.has_unsized_products)
         try:
             decision = planning.decide(program, hardware, swap, question.on_host)
         except NoRoomError as error:

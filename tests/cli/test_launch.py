@@ -124,7 +124,7 @@ import types
 from mtflms.launcher.progress import ProgressHook
 hook = ProgressHook(None, 4, None, 3)
 for loss in (3.0, 2.0, 1.0):
-    hook.after_run(None, types.SimpleNamespace(results=loss))
+    hook.after_run(types.SimpleNamespace(session=None), types.SimpleNamespace(results=loss))
 hook.end(None)
 """
     ours, theirs = pty.openpty()

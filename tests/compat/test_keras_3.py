@@ -13,17 +13,22 @@ def _fit():
     import mtflms
     from mtflms.runtime import journal
 
-    def losses():
+    def losses(width=64, rows=8192, **options):
         tf.keras.utils.set_random_seed(0)
-        model = tf.keras.Sequential([tf.keras.Input((64,)), *(tf.keras.layers.Dense(64, "tanh") for _ in range(12))])
-        model.compile("adam", "mse")
-        rows = np.random.default_rng(0).normal(size=(8192, 64)).astype("f")
-        return model.fit(rows, rows, batch_size=len(rows), epochs=3, shuffle=False, verbose=0).history["loss"]
+        layers = (tf.keras.layers.Dense(width, "tanh") for _ in range(12))
+        model = tf.keras.Sequential([tf.keras.Input((width,)), *layers])
+        model.compile("adam", "mse", **options)
+        data = np.random.default_rng(0).normal(size=(3 * rows - 1, width)).astype("f")
+        return model.fit(data, data, batch_size=rows, epochs=2, shuffle=False, verbose=0).history["loss"]
+
+    def both():
+        """The second has 36 MiB of state."""
+        return losses() + losses(512, 16, steps_per_execution=2)
 
     with tf.device("/cpu:0"):
-        stock = losses()
+        stock = both()
     mtflms.enable(mtflms.SwapConfig())
-    return tf.keras.Model.__module__, stock, losses(), journal.latest().action
+    return tf.keras.Model.__module__, stock, both(), journal.latest().action
 
 
 @pytest.mark.skipif(HAS_ESTIMATOR, reason="this TensorFlow has Keras 2")

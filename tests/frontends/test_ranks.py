@@ -176,8 +176,8 @@ def test_only_a_rank_that_is_alone_may_start_again_after_running_out_of_memory(r
 
 
 @child.case
-def mirrored():
-    strategy = tf.distribute.MirroredStrategy(["/gpu:0"])
+def other_strategy():
+    strategy = tf.distribute.experimental.CentralStorageStrategy(["/gpu:0"])
     config = models.run_config("run", OWN).replace(train_distribute=strategy)
     model = mtflms.wrap_estimator(tf.estimator.Estimator(models.model_fn, config=config))
 
@@ -189,10 +189,10 @@ def mirrored():
     return refusal(model.train, models.batches, steps=1), refusal(planned, mtflms.SwapConfig("16MiB"), step)
 
 
-def test_mirrored_strategy_is_refused_by_name_with_what_to_use_instead(mirrored):
-    for error in mirrored:
+def test_another_strategy_is_refused_by_name_with_what_to_use_instead(other_strategy):
+    for error in other_strategy:
         assert (error["type"], error["code"]) == ("ConfigError", "strategy_refused")
-        assert "under MirroredStrategy," in error["message"]
+        assert "under CentralStorageStrategy," in error["message"]
         assert "Horovod" in error["fix"]
 
 

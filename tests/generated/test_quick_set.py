@@ -8,7 +8,12 @@ from tests.generated.trials import differences
 from tests.generated.ways import WAYS, Run
 
 SEEDS = range(24)
-FOUND_FAULTS = [(187, "session"), (967, "session")]  # A loop that is planned twice; one with a known branch inside.
+FOUND_FAULTS = [
+    (187, "session"),  # A loop that is planned twice.
+    (967, "session"),  # One with a known branch inside.
+    (113, "rewrite"),  # The output of a sparse update on the host is read.
+    (200, "rewrite"),  # Grappler folds an update whose ref a branch takes.
+]
 RUNS = [*fuzz.runs_of(SEEDS, count=2), *FOUND_FAULTS]
 
 
@@ -18,7 +23,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("run", RUNS, ids="{0[0]}-{0[1]}".format)
-def test_every_variable_changes_as_in_stock(outcomes, run):
+def test_every_variable_changes_as_in_stock_within_the_budget(outcomes, run):
     outcome = outcomes[run]
     assert outcome["verdict"] == "same", f"{outcome['detail']}\n{recipes.draw(run[0])}"
 
@@ -27,6 +32,10 @@ def test_nearly_every_run_has_a_plan_and_all_kinds_of_plan_occur(outcomes):
     plans = [outcome["plan"] for outcome in outcomes.values()]
     assert sum(plan[0] != "left_alone" for plan in plans) >= 0.8 * len(plans)
     assert {word for plan in plans for word in plan} >= {"swaps", "recomputes", "state"}
+
+
+def test_nearly_every_program_trains_on_half_of_stocks_peak(outcomes):
+    assert sum(outcomes[seed, "rewrite"]["on half"] for seed in SEEDS) >= 0.9 * len(SEEDS)
 
 
 def test_the_set_takes_every_way_in():

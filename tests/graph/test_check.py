@@ -44,12 +44,20 @@ def _wide():
     return [models.minimize(loss := tf.reduce_mean(x)), loss]
 
 
+def _two_writers():
+    weight = tf.get_variable("weight", [1024, 512])
+    kept = [tf.get_variable(f"kept{n}", [1024, 512]) for n in range(6)]
+    products = [tf.ones([8, 1024]) @ own for own in kept]
+    return [weight.assign_add(tf.fill([1024, 512], tf.reduce_sum(own))).op for own in products[:2]] + products[2:]
+
+
 STEPS = {
     "swaps": (models.mlp, mtflms.SwapConfig("10MiB", recompute=False, offload_state=False)),
     "repeats": (models.mlp, mtflms.SwapConfig("12MiB", link_bandwidth="10MB/s", offload_state=False)),
     "branch": (functools.partial(models.mlp, middle=_branch), mtflms.SwapConfig("12MiB")),
     "loop": (_in_a_loop, mtflms.SwapConfig("4MiB")),
     "state": (_wide, mtflms.SwapConfig("9MiB")),
+    "writers": (_two_writers, mtflms.SwapConfig("8MiB")),
 }
 
 
@@ -172,6 +180,10 @@ def stored_in_another_variable(nodes, repeats):
     return nodes | {store.name: store._replace(inputs=(other.output(), store.inputs[1]))}
 
 
+def writers_that_overlap(nodes, repeats):
+    return _without_edges(nodes, lambda first, then: first.op == "Assign" and then.op == "Identity")
+
+
 # Each fault, the step that it is planted in, and what the check must say.
 FAULTS = {
     dropped_update: ("swaps", "would compute something else"),
@@ -192,6 +204,7 @@ FAULTS = {
     update_that_is_not_stored: ("state", "would not be stored"),
     stored_before_the_update: ("state", "would not be done"),
     stored_in_another_variable: ("state", "would assign a value"),
+    writers_that_overlap: ("writers", "might undo"),
 }
 BY_NAME = {fault.__name__: fault for fault in FAULTS}
 

@@ -144,7 +144,7 @@ def refusals():
 def test_without_offloading_the_state_is_named_as_the_cause(refusals):
     error = refusals["no offload"]
     assert error["type"] == "DoesNotFitError"
-    assert "The variables take" in error["message"]
+    assert "54.0 MiB of variables" in error["message"]
     assert "SwapConfig.offload_state=True" in error["fix"]
 
 

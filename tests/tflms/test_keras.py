@@ -222,16 +222,27 @@ def refused():
         with tf.device("/cpu:0"):
             fit_dense([LMS()], (8,))
 
-    def mirrored():
-        with tf.distribute.MirroredStrategy(["/gpu:0"]).scope():
+    def in_a_loop():
+        model, batches = models.dense(1), iter(tf.data.Dataset.from_tensor_slices(models.examples(8, 64)).batch(3))
+        LMS().set_model(model)
+
+        @tf.function
+        def steps(batches):
+            for _ in tf.range(2):
+                tf.print(model(next(batches)[0]))
+
+        steps(batches)
+
+    def central():
+        with tf.distribute.experimental.CentralStorageStrategy(["/gpu:0"]).scope():
             model = models.dense(1)
             model.compile("sgd", "sparse_categorical_crossentropy")
         model.fit(*models.examples(8, 64), callbacks=[LMS()])
 
     return {
-        "strategy": refusal(mirrored),
+        "strategy": refusal(central),
         "cpu": refusal(on_the_cpu),
-        "loop": refusal(fit_dense, [LMS()], (8, 8), steps_per_execution=2),
+        "loop": refusal(in_a_loop),
         "arguments": [
             refusal(call)["message"]
             for call in (
@@ -249,13 +260,13 @@ def test_a_model_on_the_cpu_is_stopped(refused):
     assert (refused["cpu"]["type"], refused["cpu"]["code"]) == ("PlacementError", "op_on_cpu")
 
 
-def test_a_strategy_is_refused(refused):
+def test_a_strategy_that_cannot_be_planned_is_refused(refused):
     assert refused["strategy"]["code"] == "strategy_refused"
 
 
 def test_a_batch_that_cannot_be_seen_is_refused(refused):
     assert refused["loop"]["code"] == "step_hidden"
-    assert "steps_per_execution=1" in refused["loop"]["fix"]
+    assert "one batch for each call" in refused["loop"]["fix"]
 
 
 def test_a_wrong_argument_is_named(refused):

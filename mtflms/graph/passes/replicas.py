@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from mtflms.graph.control_flow import Conditions
-from mtflms.graph.nodes import SCOPE, Node, identity, producer, reached_from
+from mtflms.graph.nodes import ON_HOST_BY_PLAN, SCOPE, Node, identity, producer, reached_from
 from mtflms.graph.op_types import names
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.shapes import Specs
@@ -37,7 +37,10 @@ def join(step: Step, specs: Specs, budget_bytes: int) -> tuple[Step, Specs]:
             total = Node(f"{SCOPE}/all_reduce/{first.name}", "AddN", terms, (), host_of(first.device))
             nodes[total.name], specs[total.name] = total.with_attrs(T=spec.dtype, N=len(terms)), (spec,)
             nodes |= {own.name: identity(own.name, total.output(), spec.dtype, "", own.after) for own in partners}
-            nodes |= {name: nodes[name]._replace(device=total.device) for name in _packing(step, specs, partners)}
+            nodes |= {
+                name: nodes[name]._replace(device=total.device).with_attrs(**{ON_HOST_BY_PLAN: True})
+                for name in _packing(step, specs, partners)
+            }
         else:
             nodes |= {own.name: nodes[own.name].waiting_for(*map(producer, terms)) for own in partners}
     return step.with_nodes(nodes) if groups else step, specs

@@ -146,7 +146,7 @@ def _add_stack(builder: Builder, stack: Stack, times: Mapping[str, int | None]) 
     """`times` is how often each node runs. A stack that holds only reads of one variable is a view of it."""
     context, nodes = builder.context, builder.context.step.nodes
     puts = [put for put in stack.puts if put.node in times]
-    card = max(context.card_of(nodes[name]) for name in stack.members)
+    card = max(cards := {context.card_of(nodes[name]) for name in stack.members})
     sizes = [(aligned(builder.operand(put.tensor, card).bytes), times[put.node]) for put in puts]
     size_bytes = (1 + stack.copies) * sum(size * (1 if count is None else count) for size, count in sizes)
     is_open = any(count is None and size >= _NOTABLE_BYTES for size, count in sizes)
@@ -154,7 +154,7 @@ def _add_stack(builder: Builder, stack: Stack, times: Mapping[str, int | None]) 
     if not stack.is_movable:
         fields["stays_because"] = "an op that cannot move to the host uses it"
     inputs = tuple({_variable_read(builder, put.tensor) for put in puts})
-    if len(inputs) == 1 and inputs[0] != NONE and builder.tensors[inputs[0]].card == card:
+    if len(inputs) == 1 and inputs[0] != NONE and {builder.tensors[inputs[0]].card} == cards:
         fields, size_bytes = {"view_of": inputs[0]}, 0
     else:
         inputs = ()
