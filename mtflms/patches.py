@@ -77,6 +77,8 @@ VARIABLE_INIT = Patch(f"{_VARIABLES}:ResourceVariable", "_init_from_args")
 VARIABLE_HANDLE = Patch(_VARIABLES, "_variable_handle_from_shape_and_dtype")
 VARIABLE_DEVICE = Patch(f"{_VARIABLES}:BaseResourceVariable", "device")
 VARIABLE_ACCESSES = [Patch(f"{_VARIABLES}:BaseResourceVariable", name) for name in ("read_value", "assign")]
+RANDOM_SEED = Patch("tensorflow.python.framework.random_seed", "get_seed")
+EAGER_OP = Patch("tensorflow.python.pywrap_tfe", "TFE_Py_FastPathExecute")
 COLOCATE_WITH = Patch("tensorflow.python.framework.ops", "_colocate_with_for_gradient")
 
 # Keras's loops over several steps. Keras 2 has two names, and only one of Keras 2 and 3 is called `keras`.

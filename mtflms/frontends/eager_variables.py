@@ -23,6 +23,7 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from mtflms import patches
 from mtflms.devices import cards
 from mtflms.devices.cards import Card
+from mtflms.frontends import eager_updates
 from mtflms.graph.capture.function import MEANT_FOR
 from mtflms.graph.ibm_options import Limits
 from mtflms.graph.placer import card_named, host_of
@@ -34,11 +35,14 @@ from mtflms.runtime.job import Job, Settings
 from mtflms.runtime.process import PROCESS
 
 _COPIES, _NEARLY_EMPTY = 3, 0.25  # An initializer makes three, as in `random * scale + mean`.
-_beside = threading.local()  # Its `card` is that of a variable on the host, while code is colocated with it.
+# Its `card` is that of a variable on the host, while code is colocated with it. `making` is the device scope of an
+# initializer that runs on the host.
+_scope = threading.local()
 
 
 def install() -> None:
     patches.VARIABLE_INIT.add(_init)
+    patches.RANDOM_SEED.add(_get_seed)
     patches.VARIABLE_HANDLE.add(_handle)
     patches.VARIABLE_DEVICE.add(_device)
     patches.COLOCATE_WITH.add(_colocate_with)
@@ -89,7 +93,7 @@ def _card(size_bytes: int) -> Card | None:
     """The card on which a variable of this size would be made just now, if it is worth a thought."""
     if size_bytes < LEAST_BYTES or not (tf.executing_eagerly() and _settings().swaps):
         return None
-    return _places().card_for(getattr(_beside, "card", "") or context.context().device_name)
+    return _places().card_for(getattr(_scope, "card", "") or context.context().device_name)
 
 
 def _init(stock: Stock, variable: ResourceVariable, *args: Any, **kwargs: Any) -> None:
@@ -105,20 +109,32 @@ def _init(stock: Stock, variable: ResourceVariable, *args: Any, **kwargs: Any) -
     if card and budget_bytes and _places().taken[card.name] + _COPIES * size_bytes > _NEARLY_EMPTY * budget_bytes:
 
         def made_on_host() -> object:
-            with tf.device(host_of(card.name)):
+            with contextlib.ExitStack() as scope:
+                scope.enter_context(tf.device(host_of(card.name)))
+                _scope.making = scope, context.context().device_name
+                scope.callback(vars(_scope).pop, "making", None)
                 return value() if callable(value) else tf.convert_to_tensor(value, kwargs.get("dtype"))
 
         kwargs["initial_value"] = made_on_host
     stock(variable, *args, **kwargs)
 
 
+def _get_seed(stock: Stock, op_seed: object) -> object:
+    """Eager draws with one seed share a sequence on each device, so these stay where stock has them."""
+    scope, host = getattr(_scope, "making", (None, ""))
+    if scope and op_seed is not None and context.context().device_name == host:
+        scope.close()
+    return stock(op_seed)
+
+
 def _handle(stock: Stock, shape: object, dtype: tf.DType, *args: Any, **kwargs: Any) -> tf.Tensor:
     size_bytes = _bytes(shape, dtype)
-    card, beside = _card(size_bytes), getattr(_beside, "card", "")
+    card, beside = _card(size_bytes), getattr(_scope, "card", "")
     if card and not _places().has_room(card, size_bytes, _settings()):
         with tf.device(host_of(card.name)):
             handle = stock(shape, dtype, *args, **kwargs)
         setattr(handle, MEANT_FOR, card.name)
+        eager_updates.install()
         return handle
     with tf.device(beside) if beside else contextlib.nullcontext():
         handle = stock(shape, dtype, *args, **kwargs)
@@ -142,12 +158,12 @@ def _colocate_with(stock: Stock, op: object, *args: Any, **kwargs: Any) -> conte
 
     @contextlib.contextmanager
     def beside(card: str) -> Iterator[None]:
-        before, _beside.card = getattr(_beside, "card", ""), card
+        before, _scope.card = getattr(_scope, "card", ""), card
         try:
             with tf.device(host_of(card)):
                 yield
         finally:
-            _beside.card = before
+            _scope.card = before
 
     card = _meant_for(op)
     return beside(card) if card and tf.executing_eagerly() else stock(op, *args, **kwargs)

@@ -11,7 +11,8 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 
 from mtflms import patches
 from mtflms.devices import cards
-from mtflms.findings import Finding
+from mtflms.errors import ConfigError
+from mtflms.findings import Finding, gin_flag
 from mtflms.frontends import eager_variables, host_inputs, keras_steps, strategies
 from mtflms.graph import optimize
 from mtflms.graph.capture import function as capture
@@ -77,7 +78,19 @@ def _call(
         results = by_device[key].run(function, [*tensor_inputs, *captured_inputs])
         if results is not None:
             return function.function_type.pack_output(results)
+    elif context.executing_eagerly() and any(hasattr(own, capture.MEANT_FOR) for own in captured_inputs):
+        _require_no_xla(function)
     return stock(function, tensor_inputs, captured_inputs)
+
+
+def _require_no_xla(function: ConcreteFunction) -> None:
+    if optimize.is_compiled(function._attrs):
+        raise ConfigError(
+            f"XLA is to compile {function.graph.name} under an eager tape, and one of its variables is on the host.",
+            "Put @tf.function on the whole training step, or keep all variables on the card: "
+            + gin_flag("SwapConfig.offload_state", False),
+            code="eager_not_planned",
+        )
 
 
 class _Calls:

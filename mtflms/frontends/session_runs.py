@@ -19,7 +19,7 @@ from mtflms.graph.capture.session_graph import SessionGraph, feed_name, holds_st
 from mtflms.graph.nodes import Node, needed_by, producer
 from mtflms.graph.op_types import BATCH_SOURCES, is_pure, written_inputs
 from mtflms.graph.step import Step
-from mtflms.graph.variables import variable_of
+from mtflms.graph.variables import bytes_of, variable_of
 from mtflms.pipeline import reading
 from mtflms.pipeline.prepare import Preparation
 from mtflms.planner.state import LEAST_BYTES
@@ -174,7 +174,7 @@ class SessionRuns:
             if name in step.nodes and name not in self._is_on_host and (card := by_name.get(node.device)):
                 if card.name not in self._places.taken:
                     self._places.taken[card.name] = cards.taken_bytes(card, self._session)
-                size_bytes = (tf.TensorShape(node.attrs["shape"].shape).num_elements() or 0) * node.dtype("dtype").size
+                size_bytes = bytes_of(node)
                 self._is_on_host[name] = not self._places.has_room(card, size_bytes, settings)
                 self._places.taken[card.name] += size_bytes * (size_bytes >= LEAST_BYTES and not self._is_on_host[name])
         return frozenset(f"{name}:0" for name, is_on_host in self._is_on_host.items() if is_on_host)

@@ -33,6 +33,10 @@ def shows_its_input(nodes: Nodes, node: Node) -> bool:
     return node.op in ALIASES | ENTERS or bool(written_inputs(node.op) and signature(node.op).ref_inputs)
 
 
+def bytes_of(variable: Node) -> int:
+    return (tf.TensorShape(variable.attrs["shape"].shape).num_elements() or 0) * variable.dtype("dtype").size
+
+
 def copied_on_read(nodes: Nodes) -> set[str]:
     """Once rows of a resource variable have been looked up or changed, TensorFlow copies it for each whole read."""
     handles = (

@@ -9,7 +9,7 @@ from typing import Literal
 
 from mtflms.config import SwapConfig
 from mtflms.devices.cards import Card
-from mtflms.planner import fit, state
+from mtflms.planner import early_places, fit
 from mtflms.planner.costs import ASSUMED_ROOFLINE, Costs, Roofline
 from mtflms.planner.estimates import stock_profile
 from mtflms.planner.planner import NoRoomError
@@ -131,7 +131,7 @@ def _for_another_run(
     with_all, with_none = (_least(program, hardware, swap, places) for places in ((), None))
     variables = (own.bytes for _, own in program.buffers_on(error.card) if own.role == "variable")
     sizes = [*variables, hardware.cards[error.card].taken_bytes]
-    needed = state.budget_for_early_places(sizes, min(with_all.needed_bytes, as_stock), with_none.needed_bytes)
+    needed = early_places.budget_that_works(sizes, min(with_all.needed_bytes, as_stock), with_none.needed_bytes)
     return dataclasses.replace(
         error, needed_bytes=max(-(-needed // MIB), hardware.budgets(swap)[error.card] // MIB + 1) * MIB
     )

@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from mtflms.planner.early_places import is_unwieldy
 from mtflms.planner.estimates import worst_order_bytes
 from mtflms.planner.planner import NoRoomError, Plan, Planner
 from mtflms.planner.program import HOST, NONE, Program
 from mtflms.planner.search import Room
-from mtflms.planner.state import Piece, is_unwieldy, large_tables, movable_state
+from mtflms.planner.state import Piece, large_tables, movable_state
 from mtflms.planner.streaming import Streamed, stream
 
 # For what no Program shows: small summaries, and the scratch space of a card's libraries.

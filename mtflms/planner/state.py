@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from mtflms.planner.program import HOST, NONE, Program
@@ -16,7 +16,6 @@ SHOWS = frozenset({"Identity", "RefIdentity", "ReadVariableOp", "Merge", "RefMer
 
 _LEAST_STACK_BYTES = 4 << 10
 _GOLDEN = 0.6180339887
-_EARLY_SHARE, _EARLY_PARTS = 0.5, 4
 
 Users = Mapping[int, list[int]]
 
@@ -69,25 +68,6 @@ def movable_state(program: Program) -> list[Piece]:
         for kind in (slots, sums, weights, constants)
         for n in sorted(range(len(kind)), key=lambda n: (n + 1) * _GOLDEN % 1)
     ]
-
-
-def starts_on_card(size_bytes: int, taken_bytes: int, budget_bytes: int) -> bool:
-    """For a variable that gets its place before any step has been seen, when others take `taken_bytes` of its card.
-
-    Half of the budget is left for the step. Weights are made before their slots, and so are the ones that stay.
-    """
-    fits = taken_bytes + size_bytes <= _EARLY_SHARE * budget_bytes and not is_unwieldy(size_bytes, budget_bytes)
-    return fits or size_bytes < LEAST_BYTES
-
-
-def is_unwieldy(size_bytes: int, budget_bytes: int) -> bool:
-    return _EARLY_PARTS * size_bytes > budget_bytes
-
-
-def budget_for_early_places(sizes: Collection[int], with_all_bytes: int, with_none_bytes: int) -> int:
-    """One that works if `starts_on_card` places these variables, given what the step needs with all or none of them."""
-    keeping_all = max(with_all_bytes, math.ceil(sum(sizes) / _EARLY_SHARE), _EARLY_PARTS * max(sizes))
-    return min(keeping_all, math.ceil(with_none_bytes / (1 - _EARLY_SHARE)))
 
 
 def large_tables(program: Program) -> frozenset[int]:

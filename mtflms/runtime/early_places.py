@@ -6,7 +6,7 @@ from collections import Counter
 
 from mtflms.devices.cards import Card
 from mtflms.pipeline import planning
-from mtflms.planner.state import starts_on_card
+from mtflms.planner.early_places import starts_on_card
 from mtflms.runtime.job import Settings
 
 

@@ -22,7 +22,7 @@ from mtflms.devices import ranks
 from mtflms.devices.cards import Session
 from mtflms.devices.host_memory import Hosts
 from mtflms.errors import ConfigError
-from mtflms.findings import Finding
+from mtflms.findings import Finding, gin_flag
 from mtflms.graph import optimize
 from mtflms.graph.nodes import Node, Shape, producer
 from mtflms.graph.op_types import is_collective, is_product
@@ -47,6 +47,7 @@ from mtflms.runtime.process import PROCESS
 from mtflms.runtime.step_report import StepReport
 from mtflms.units import MIB
 
+_FITS_WELL = 0.9
 _NO_XLA = Finding(
     "xla_turned_off",
     "warning",
@@ -74,7 +75,8 @@ class Question:
         seen: The shapes of the batch at hand.
         on_host: The tensors of the variables that live on the host. With None, the plan chooses them.
         is_compiled: Whether XLA is to compile the whole of it.
-        measured: The elements to count for tensors of unknown size. See Note [Measured sizes].
+        measured: The most elements that tensors of unknown size have had. See Note [Measured sizes].
+        growth: They count as so many times that.
         is_hopeful: Whether what depends on the data counts as small until it is measured, and not as large as can be.
         prepared: Grappler takes seconds, so its results for this step are kept here, by `truths`.
     """
@@ -89,6 +91,7 @@ class Question:
     is_compiled: bool = False
     prepared: dict[frozenset[tuple[str, bool]], Step] = field(default_factory=dict)
     measured: Mapping[str, int] = field(default_factory=dict)
+    growth: float = 1.5
     is_hopeful: bool = False
 
     @property
@@ -142,7 +145,8 @@ class Question:
             read = reading.read(self.preparation.on_host(step, stuck), known, cards, swap, limits, self.is_hopeful)
         reading.require_input_shapes(self.step, read.context, known, self.model.features)
         reading.require_in_sight(self.step, read.context)
-        read = read.measuring(self.measured, self.is_hopeful, self.preparation.draws_scope)
+        counted = {name: int(self.growth * elements) for name, elements in self.measured.items()}
+        read = read.measuring(counted, self.is_hopeful, self.preparation.draws_scope)
         if self.model.mode != "train":
             return read, reading.doubts(read)
         reading.require_matches(self.step, read.context, swap)
@@ -222,6 +226,8 @@ def make_plan(question: Question) -> Plan:
             decision = planning.decide(program, hardware, swap, question.on_host)
         except NoRoomError as error:
             assert swap is not None
+            if question.measured and question.growth > 1:
+                return make_plan(dataclasses.replace(question, growth=1))
             if _may_hope(question, read, hardware, swap):
                 return make_plan(dataclasses.replace(question, is_hopeful=True))
             refused = does_not_fit.Refused(error, program, hardware, swap, question.on_host)
@@ -235,7 +241,7 @@ def make_plan(question: Question) -> Plan:
             proven = proof.carry_out(read, decision.fitted)
             report.set(host_budget_bytes=hosts().budget_bytes)
         if decision.action not in ("disabled", "not_planned"):
-            findings += _about_tables(program, decision)
+            findings += [*_about_tables(program, decision), *_about_early_places(question, program, hardware, swap)]
             findings += [*ranks.on_another_ranks_card(cards, used), *_about_options(question, bool(proven))]
         report.set(planning_seconds=time.perf_counter() - started)
     report.publish(findings)
@@ -297,6 +303,20 @@ def _about_tables(program: Program, decision: Decision) -> list[Finding]:
     message = "The card has no room for the update of a variable of shape {}, so the host computes it, which is slower."
     fix = "A larger card or budget keeps it on the card."
     return [Finding("update_on_host", "warning", message.format(list(own.shape)), fix) for own in variables[:1]]
+
+
+def _about_early_places(
+    question: Question, program: Program, hardware: Hardware, swap: SwapConfig | None
+) -> list[Finding]:
+    if not question.on_host or question.job.find_step or question.model.mode != "train":
+        return []
+    if any(
+        planning.stock_bytes(program, card) > _FITS_WELL * budget for card, budget in hardware.budgets(swap).items()
+    ):
+        return []
+    message = "Some variables were made on the host, and it turns out that the step would fit with all on the card."
+    fix = f"For speed, keep them there: {gin_flag('SwapConfig.offload_state', False)}"
+    return [Finding("needless_streaming", "warning", message, fix)]
 
 
 def _about_options(question: Question, has_plan: bool) -> list[Finding]:

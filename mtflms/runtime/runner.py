@@ -26,7 +26,6 @@ Value: TypeAlias = np.ndarray | tf.Tensor
 StockRun = Callable[[tf.RunOptions | None, tf.RunMetadata | None], list[Value]]
 
 _MOST_PLANS = 16
-_GROWTH = 1.5  # A tensor of unknown size counts as so many times the most that it has had.
 
 
 class Installed(Protocol):
@@ -126,7 +125,7 @@ class Runner:
         sizes = {name: size for name, size in zip(watch.counted, np.asarray(noted).tolist(), strict=True) if size}
         was_guessed = plan.proven and sizes and not plan.question.measured
         if was_guessed or any(size > watch.counted[name] for name, size in sizes.items()):
-            self._measured |= {n: max(int(_GROWTH * size), self._measured.get(n, 0)) for n, size in sizes.items()}
+            self._measured |= {n: max(size, self._measured.get(n, 0)) for n, size in sizes.items()}
             self._drop(plan)
 
     def _serving(self, run: Run) -> list[Plan]:
@@ -153,9 +152,9 @@ class Runner:
         return plan
 
     def _needs_a_copy(self, plan: Plan) -> bool:
-        """A step that fits runs as a copy too, if a later plan must go on with its draws, or other ranks have plans."""
+        """A step that fits runs as a copy too, if it measures sizes, hands on draws, or other ranks have plans."""
         may_copy = plan.decision.action == "left_alone" and self._install and not plan.question.is_compiled
-        return bool(plan.proven or (may_copy and plan.draws_or_waits_for_ranks))
+        return bool(plan.proven or (may_copy and (plan.draws_or_waits_for_ranks or plan.read.watch)))
 
     def _installing(self, plan: Plan) -> Installed:
         if self._install is None:

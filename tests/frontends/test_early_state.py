@@ -99,6 +99,23 @@ def _two_functions(cards):
     return model.get_weights()
 
 
+def _seeded_and_eager(cards):
+    """Its first values share one seed. Its gradients come from a function, and a fused op applies them eagerly."""
+    weights = [tf.Variable(lambda: tf.random.uniform([WIDTH, WIDTH], -0.1, 0.1, seed=3)) for _ in range(6)]
+    optimizer = tf.keras.optimizers.legacy.Adam(0.01, epsilon=0.01)
+
+    @tf.function
+    def gradient(x):
+        for weight in weights:
+            x = tf.tanh(x @ weight)
+        return tf.gradients(tf.reduce_mean(x**2), weights[0])[0]
+
+    for _ in range(2):
+        first = gradient(np.resize(ROWS, [640, WIDTH]))
+        optimizer.apply_gradients([(first, own) for own in weights])
+    return [own.numpy() for own in weights]
+
+
 def _session(cards):
     """One run sums gradients, and another, which runs no model, applies them."""
     with tf.Graph().as_default(), tf.device(f"/gpu:{cards[0]}"):
@@ -174,6 +191,7 @@ PROGRAMS = {
         _several_steps,
         _recurrent,
         _two_functions,
+        _seeded_and_eager,
         _session,
         _mirrored,
         _one_device,

@@ -173,20 +173,27 @@ def test_state_streams_through_branches_loops_and_lookups(streamed):
     assert runs.alarms(streamed["report"]) == ["update_on_host"] * (streamed["name"] == "_looked_up")
 
 
-@child.cases((1, 2))
-def counted(version):
-    """A bias correction divides by zero unless it sees the increment, which nothing makes it wait for."""
-    with models.behaviour(version), tf.Graph().as_default():
+@child.cases([f"{version} {which}" for version in (1, 2) for which in ("update", "increment")])
+def counted(form):
+    """Nothing orders a conditional update and the step's increment, and one of them waits for the backward pass."""
+    version, late = form.split()
+    with models.behaviour(int(version)), tf.Graph().as_default():
         loss, step = models.network(models.next_points())[0], tf.train.get_or_create_global_step()
         seen = tf.get_variable("seen", initializer=0.0, trainable=False)
-        update = tf.cond(loss > 0, lambda: tf.group(seen.assign(tf.cast(step, tf.float32))), tf.no_op)
-        fetches = [update, step.assign_add(1), tf.train.GradientDescentOptimizer(0.01).minimize(loss)]
+        train_op = tf.train.GradientDescentOptimizer(0.01).minimize(loss, step if late == "increment" else None)
+        update = tf.cond(
+            loss > 0 if late == "update" else step >= 0,
+            lambda: tf.group(seen.assign(tf.cast(step, tf.float32))),
+            tf.no_op,
+        )
+        fetches = [update, train_op, step.assign_add(1) if late == "update" else loss]
         initializer, config = tf.global_variables_initializer(), models.on_cards(runs.SMALL)
         mtflms.rewrite(fetches, mtflms.SwapConfig(), session_config=config)
         with tf.Session(config=config) as session:
             session.run(initializer)
-            return [float(session.run(fetches) and session.run(seen)) for _ in range(3)]
+            return late, [float(session.run(fetches) and session.run(seen)) for _ in range(3)]
 
 
-def test_a_conditional_update_sees_the_new_count_as_in_stock(counted):
-    assert counted == [1, 2, 3]
+def test_a_conditional_update_sees_the_count_that_it_does_in_stock(counted):
+    late, seen = counted
+    assert seen == ([1, 2, 3] if late == "update" else [0, 1, 2])

@@ -11,7 +11,7 @@ from mtflms.devices.options import OwnGraph
 from mtflms.graph import optimize
 from mtflms.graph.capture.session_graph import SessionGraph
 from mtflms.graph.control_flow import Conditions
-from mtflms.graph.passes import identity_n, known_conditions, loop_invariants, optionals, seeded, sums
+from mtflms.graph.passes import identity_n, known_conditions, loop_invariants, optionals, replicas, seeded, sums
 from mtflms.graph.placer import place
 from mtflms.graph.read import shapes
 
@@ -139,3 +139,24 @@ def test_counted_draws_are_those_of_the_ops_that_they_replace(seed):
     counted = seeded.count_draws(step, step.nodes, "scope")
     assert not any(map(seeded.is_seeded, counted.nodes.values()))
     np.testing.assert_array_equal(_results(counted, True, True, runs=3), _results(step, True, True, runs=3))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_all_reduces_that_go_to_the_host_keep_their_partners(seed):
+    """Two groups of two cards make their ops in any order."""
+    chance = random.Random(seed)
+    ops = [(card, key) for card in range(4) for key in range(3)]
+    chance.shuffle(ops)
+    with tf.Graph().as_default() as graph:
+        sums = []
+        for card, key in ops:
+            with tf.device(f"/gpu:{card}"):
+                keys = {"group_size": 2, "group_key": card // 2, "instance_key": key}
+                term = tf.fill([64], 10.0**card * (key + 1))
+                sums.append(
+                    tf.raw_ops.CollectiveReduceV2(input=term, ordering_token=[], merge_op="Add", final_op="Id", **keys)
+                )
+    cards = tuple(f"/device:GPU:{card}" for card in range(4))
+    step = SessionGraph(graph, cards).capture([], sums, [])
+    joined, _ = replicas.join(step, shapes.infer(step, {}), budget_bytes=1)
+    assert _results(joined, True, True)[0, :, 0].tolist() == [(11, 1100)[card // 2] * (key + 1) for card, key in ops]

@@ -197,3 +197,15 @@ def test_no_data_makes_a_tensor_larger_than_its_bound(name):
         sizes = [session.run(result, {x: own, n: count + 1}).size for count, own in enumerate(values)]
     specs = shapes.infer(SessionGraph(graph, ()).capture([], [result], [x, n]), {})
     assert np.prod(specs[result.op.name][result.value_index].shape) == max(sizes)
+
+
+def test_what_is_left_over_by_a_bounded_size_has_no_bound_from_it():
+    with tf.Graph().as_default() as graph:
+        x = tf.placeholder(tf.float32, [64])
+        count = tf.shape(tf.where(x > 0))[0]
+        rest, tail = tf.ones([65 - count, 8]), x[count:]
+        ended = tf.while_loop(lambda n: n < 64, lambda n: n + 1, [count])
+    step = SessionGraph(graph, ()).capture([], [rest, tail, *tf.nest.flatten(ended)], [x])
+    specs = shapes.infer(step := loop_invariants.hoist(optimize.inline(step, keeps_xla=False)), {})
+    assert (specs[rest.op.name][0].shape, specs[tail.op.name][0].shape) == (None, (64,))
+    assert [specs[name][0].trips for name, node in step.nodes.items() if node.op == "LoopCond"] == [None]

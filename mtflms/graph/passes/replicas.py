@@ -8,11 +8,13 @@ packed and added on the host.
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+import tensorflow.compat.v1 as tf
+
 from mtflms.graph.control_flow import Conditions
-from mtflms.graph.nodes import ON_HOST_BY_PLAN, SCOPE, Node, identity, producer, reached_from
+from mtflms.graph.nodes import ON_HOST_BY_PLAN, SCOPE, Node, behind, identity, producer, reached_from
 from mtflms.graph.op_types import names
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.shapes import Specs
@@ -47,16 +49,30 @@ def join(step: Step, specs: Specs, budget_bytes: int) -> tuple[Step, Specs]:
 
 
 def _partners(step: Step) -> Iterator[list[Node]]:
-    """The replicas run the same program, so the n-th such op on each card belongs to the n-th on the others."""
-    by_card = defaultdict(list)
-    for node in step.nodes.values():
-        if node.op.startswith(_JOINT):
-            by_card[node.device].append(node)
-    if len(by_card) > 1 and len(set(map(len, by_card.values()))) == 1:
-        conditions = Conditions(step.nodes)
-        for partners in zip(*by_card.values(), strict=True):
-            if len({(own.op, conditions.of_node(own.name)) for own in partners}) == 1:
-                yield list(partners)
+    """Where a key is fed, as a strategy's are, the n-th such op on each card belongs to the n-th on the others."""
+    groups, turns = defaultdict(list), Counter[tuple[object, ...]]()
+    for node in (node for node in step.nodes.values() if node.op.startswith(_JOINT)):
+        size, group, key = _keys(step, node)
+        turns[group, key, node.device] += 1
+        groups[size, node.op, group, key, turns[group, key, node.device]].append(node)
+    conditions = Conditions(step.nodes if groups else {})
+    for (size, *_), partners in groups.items():
+        if size == len(partners) > 1 and len({conditions.of_node(own.name) for own in partners}) == 1:
+            yield partners
+
+
+def _keys(step: Step, node: Node) -> list[object]:
+    """The size of its group, the group's key and its own. One that is fed is None."""
+    if node.op == "NcclAllReduce":
+        return [node.attrs["num_devices"].i, 0, node.attrs["shared_name"].s]
+    if node.op.endswith("V2"):
+        return [_number(step, tensor) for tensor in node.inputs[1:4]]
+    return [node.attrs[name].i for name in ("group_size", "group_key", "instance_key")]
+
+
+def _number(step: Step, tensor: str) -> int | None:
+    node = step.nodes[producer(behind(step.nodes, tensor, "Identity"))]
+    return tf.make_ndarray(node.attrs["value"].tensor).item() if node.op == "Const" else None
 
 
 def _packing(step: Step, specs: Specs, partners: list[Node]) -> set[str]:

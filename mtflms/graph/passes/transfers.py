@@ -18,6 +18,7 @@ from mtflms.graph.nodes import SCOPE, Node, Nodes, producer, reached_from
 from mtflms.graph.op_types import TO_CARD, VARIABLES, written_inputs
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
+from mtflms.graph.variables import bytes_of
 
 BROADCAST = "HorovodBroadcast"
 ADOPTS_ITS_INPUT = "_grappler_relax_allocator_constraints"
@@ -47,8 +48,7 @@ def keep_off_the_cards(step: Step, host_state: Collection[str], room_bytes: int)
     # host's kernels may round them differently.
     starts = [node for node in nodes.values() if _is_initializer(node) and _is_on_host(nodes[producer(node.inputs[0])])]
     made = [nodes[producer(node.inputs[0])] for node in starts if not _is_on_host(nodes[producer(node.inputs[1])])]
-    sizes = [(tf.TensorShape(own.attrs["shape"].shape).num_elements() or 0) * own.dtype("dtype").size for own in made]
-    return _on_host(step, moved | _making(nodes, starts) if 2 * sum(sizes) > room_bytes else moved)
+    return _on_host(step, moved | _making(nodes, starts) if 2 * sum(map(bytes_of, made)) > room_bytes else moved)
 
 
 def constants_on_host(step: Step) -> Step:

@@ -6,11 +6,29 @@ import math
 from collections.abc import Callable, Sequence
 
 from mtflms.graph.nodes import Node, Shape
+from mtflms.graph.op_types import names
 
 _GATHERS = ("HorovodAllgather", "HorovodGroupedAllgather")
 # Their first output is a part of their first input. So is a top k's second.
-_PARTS = ("StridedSlice", "Slice", "TopKV2", "ListDiff", "UniqueWithCounts", "UniqueV2", "Unique")
-BY_THE_DATA = (*_PARTS[:-2], "DynamicPartition", "Where", *_PARTS[-2:])  # Their bounds may be far too high.
+_PARTS = names("StridedSlice Slice TopKV2 ListDiff UniqueWithCounts UniqueV2 Unique")
+# Their bounds may be far too high. Where bounds do not fit together, the first of these is given up first.
+BY_THE_DATA = (
+    "StridedSlice",
+    "Slice",
+    "TopKV2",
+    "ListDiff",
+    "UniqueWithCounts",
+    "DynamicPartition",
+    "Where",
+    "UniqueV2",
+    "Unique",
+)
+# The inputs that make an op's result smaller as they grow. The most that they can be says nothing of the result.
+AGAINST = {
+    **dict.fromkeys(names("Sub Div RealDiv FloorDiv Slice StridedSlice"), (1,)),
+    **dict.fromkeys(names("Neg Range"), (0,)),
+    "FloorMod": (0, 1),
+}
 _RNN_RESERVE = 6  # cuDNN keeps each gate and each state for the gradient. The size is the library's own to choose.
 
 

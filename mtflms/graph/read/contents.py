@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, identity, producer
+from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, identity, port, producer
 from mtflms.graph.stacks import Access, Stack
 from mtflms.graph.step import Step
 
@@ -48,8 +48,8 @@ class _Builder:
             elif puts and (like := self.like(stack, get, puts)):
                 # A Select has all that is known of the shape of either input, and the value of neither.
                 either = self.add("Placeholder", dtype=tf.bool, shape=tf.TensorShape([]))
-                own = self.put(self.nodes[get.node]._replace(after=(), device="")).removesuffix(":0")
-                self.instead[get.tensor] = self.add("Select", either, own + get.tensor[-2:], like, T=get.dtype)
+                own = producer(self.put(self.nodes[get.node]._replace(after=(), device="")))
+                self.instead[get.tensor] = self.add("Select", either, f"{own}:{port(get.tensor)}", like, T=get.dtype)
 
     def like(self, stack: Stack, get: Access, puts: list[Access]) -> str:
         if any("Split" in self.nodes[put.node].op for put in puts):

@@ -10,8 +10,20 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
 from mtflms.graph.control_flow import is_loop_merge, is_loop_switch
-from mtflms.graph.kernels import output_types
-from mtflms.graph.nodes import Node, Nodes, Shape, behind, constant, identity, port, producer, rewired
+from mtflms.graph.kernels import input_types, output_types
+from mtflms.graph.nodes import (
+    SCOPE,
+    Node,
+    Nodes,
+    Shape,
+    behind,
+    constant,
+    identity,
+    port,
+    producer,
+    reached_from,
+    rewired,
+)
 from mtflms.graph.op_types import NEXT_ITERATIONS, is_input, names
 from mtflms.graph.read import bounds, contents
 from mtflms.graph.read.trips import Trips
@@ -67,8 +79,9 @@ def infer(step: Step, known: Mapping[str, Shape], ranks: int = 1, is_hopeful: bo
     found, barred = _Inferred(step, hints), set(bounds.BY_THE_DATA if is_hopeful else ())
     for attempt in range(_ROUNDS):
         unsized = [step.nodes[name] for name, own in found.specs.items() if any(spec.is_unsized for spec in own)]
+        counted = found.by_counters(unsized)
         most = {n: shape for own in unsized if own.op not in barred for n, shape in found.bounds(own, ranks).items()}
-        more = {name: tf.TensorShape(shape) for name, shape in (most | found.by_counters(unsized)).items()}
+        more = {name: tf.TensorShape(shape) for name, shape in (most | counted).items()}
         more |= {
             n: own
             for n, own in _as_set_by_the_program(step, unsized if not attempt else []).items()
@@ -79,15 +92,22 @@ def infer(step: Step, known: Mapping[str, Shape], ranks: int = 1, is_hopeful: bo
         if not (more or growing):
             break
         try:
-            found = found.knowing(more, growing)
+            found = found.knowing(
+                more, growing, [name for name in most.keys() - counted if name in more and not _is_set(step, name)]
+            )
         except ValueError:  # The largest of each need not fit together. Then one kind after the other is measured.
             kinds = {step.nodes[producer(name)].op for name in most} - barred
             if not (culprit := next((kind for kind in (*bounds.BY_THE_DATA, *sorted(kinds)) if kind in kinds), None)):
                 raise
             barred.add(culprit)
-    trips = Trips(step, found.value)
+    trips = found.trips()
     conditions = (node for node in step.nodes.values() if node.op == "LoopCond")
     return found.specs | {node.name: (Spec(tf.bool, (), 0, trips.of(node)),) for node in conditions}
+
+
+def _is_set(step: Step, tensor: str) -> bool:
+    op = step.source_op(producer(tensor))
+    return op is not None and port(tensor) < len(op.outputs) and op.outputs[port(tensor)].shape.is_fully_defined()
 
 
 def part_of(holder: str, number: int) -> str:
@@ -117,7 +137,7 @@ class _Inferred:
     """Imports one iteration of each loop, with both sides of each branch.
 
     `growing` has the shapes of the loop variables that change from one iteration to the next, and `counters` has values
-    for some others. Both are by their Merges.
+    for some others. Both are by their Merges. The shapes of the `bounded` nodes are only the most that they can be.
     """
 
     def __init__(
@@ -125,6 +145,7 @@ class _Inferred:
         step: Step,
         hints: Mapping[str, tf.TensorShape],
         growing: Mapping[str, tf.TensorShape] | None = None,
+        bounded: Collection[str] = (),
         counters: Mapping[str, float] | None = None,
     ) -> None:
         self._step, self.hints, self._growing = step, hints, growing or {}
@@ -132,6 +153,10 @@ class _Inferred:
         for name, shape in self._growing.items():
             nodes[name] = Node(name, "Placeholder").with_attrs(dtype=step.nodes[name].dtype(), shape=shape)
         nodes |= {name: constant(name, value, step.nodes[name].dtype()) for name, value in (counters or {}).items()}
+        self._bounded = bounded
+        self._loose = reached_from(bounded, lambda name: [reader.name for reader in step.readers[name]])
+        for name in self._loose:
+            nodes |= {node.name: node for node in _with_unknowns(nodes[name], self._loose)}
         added, instead = contents.stand_ins(step)
         switches = [node for node in step.nodes.values() if node.op in ("Switch", "_SwitchN")]
         widths = {node.name: node.attrs["num_outs"].i or 2 for node in switches}
@@ -159,24 +184,26 @@ class _Inferred:
         value = try_evaluate_constant(tensor) if tensor.shape.num_elements() == 1 else None
         return None if value is None else value.item()
 
-    def knowing(self, more: Mapping[str, tf.TensorShape], growing: Mapping[str, tf.TensorShape]) -> _Inferred:
-        return _Inferred(self._step, {**self.hints, **more}, {**self._growing, **growing})
+    def knowing(
+        self, more: Mapping[str, tf.TensorShape], growing: Mapping[str, tf.TensorShape], bounded: Collection[str]
+    ) -> _Inferred:
+        nodes = [name for name in map(producer, bounded) if self._step.nodes[name].op in bounds.BY_THE_DATA]
+        return _Inferred(self._step, {**self.hints, **more}, {**self._growing, **growing}, [*self._bounded, *nodes])
 
     def by_counters(self, nodes: Sequence[Node]) -> dict[str, Shape]:
-        """For slices that follow a loop's counter, the larger of their shapes in its first and its last iteration."""
+        """For slices that follow a loop's counter, the largest of their shapes in a few of its iterations."""
         slices = [node for node in nodes if node.op in _SLICES and self._has_sized_inputs(node)]
-        ends = Trips(self._step, self.value).ends() if slices else {}
-        if not ends:
-            return {}
+        samples = self.trips().samples() if slices else {}
+        values = [dict(zip(samples, own, strict=True)) for own in zip(*samples.values(), strict=True)]
         try:
-            both = [
-                _Inferred(self._step, self.hints, self._growing, {n: own[at] for n, own in ends.items()})
-                for at in (0, 1)
-            ]
+            each = [_Inferred(self._step, self.hints, self._growing, self._bounded, own).specs for own in values]
         except ValueError:
             return {}
-        shapes = {node.output(): [own.specs[node.name][0].shape for own in both] for node in slices}
-        return {name: tuple(map(max, a, b)) for name, (a, b) in shapes.items() if a is not None and b is not None}
+        shapes = {node.output(): [specs[node.name][0].shape or () for specs in each] for node in slices}
+        return {name: tuple(map(max, *own)) for name, own in shapes.items() if own and all(own)}
+
+    def trips(self) -> Trips:
+        return Trips(self._step, self.value, self._loose)
 
     def _has_sized_inputs(self, node: Node) -> bool:
         return all(self.specs[producer(tensor)][port(tensor)].shape is not None for tensor in node.inputs)
@@ -210,6 +237,16 @@ def _spec(tensor: tf.Tensor) -> Spec:
     shape = tensor._shape_tuple()
     is_open = shape is None or None in shape
     return Spec(tensor.dtype.base_dtype, None if is_open else shape, -1 if shape is None else len(shape))
+
+
+def _with_unknowns(node: Node, loose: Collection[str]) -> list[Node]:
+    """Hides, behind a Merge, the values that would make its result look smaller than it can be."""
+    inputs, added = list(node.inputs), []
+    for at in bounds.AGAINST.get(node.op, ()):
+        if producer(inputs[at]) in loose and (dtype := input_types(node)[at]).is_integer:
+            added.append(Node(f"{node.name}/{SCOPE}_{at}", "Merge", (inputs[at],)).with_attrs(T=dtype, N=1))
+            inputs[at] = added[-1].output()
+    return [*added, node._replace(inputs=tuple(inputs))]
 
 
 def _hint(nodes: dict[str, Node], hints: Mapping[str, tf.TensorShape], but: Collection[str]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from mtflms.graph.control_flow import is_loop_merge, is_loop_switch
@@ -27,10 +27,13 @@ class _Counter(NamedTuple):
 
 
 class Trips:
-    """`value` gives the number that a tensor is, if that follows from constants and shapes alone."""
+    """`value` gives the number that a tensor is, if that follows from constants and shapes alone.
 
-    def __init__(self, step: Step, value: Callable[[str], float | None]) -> None:
-        self._nodes, self._value = step.nodes, value
+    For what comes from the nodes that are `loose`, it is only the most that it can be.
+    """
+
+    def __init__(self, step: Step, value: Callable[[str], float | None], loose: Collection[str]) -> None:
+        self._nodes, self._value, self._loose = step.nodes, value, loose
         self._mirrors = {get.tensor: own.puts[0].tensor for own in step.stacks if own.is_mirror for get in own.gets}
         self._known: dict[str, int | None] = {}
 
@@ -40,14 +43,17 @@ class Trips:
             self._known[loop_cond.name] = min(self._limits(loop_cond.inputs[0]), default=None)
         return self._known[loop_cond.name]
 
-    def ends(self) -> dict[str, tuple[float, float]]:
-        """The first and the last value of each counter, by its Merge."""
+    def samples(self) -> dict[str, list[float]]:
+        """The first, the middle and the last value of each counter, by its Merge."""
         found = {}
         for switch in (node for node in self._nodes.values() if is_loop_switch(self._nodes, node)):
             counter, trips = self._counter(switch.inputs[0]), self.of(self._nodes[producer(switch.inputs[1])])
-            if counter and trips and (start := self._value(counter.start)) is not None:
-                found[producer(switch.inputs[0])] = (start, start + (trips - 1) * counter.stride)
+            if counter and trips and (start := self._exact(counter.start)) is not None:
+                found[producer(switch.inputs[0])] = [start + n * counter.stride for n in (0, trips // 2, trips - 1)]
         return found
+
+    def _exact(self, tensor: str) -> float | None:
+        return None if producer(tensor) in self._loose else self._value(tensor)
 
     def _source(self, tensor: str) -> Node:
         return self._nodes[producer(behind(self._nodes, tensor, *_SAME))]
@@ -65,7 +71,7 @@ class Trips:
                 high, stride = down.start, -down.stride
             else:
                 return
-            if (least := self._value(low)) is not None and (most := self._most(high)) is not None:
+            if (least := self._exact(low)) is not None and (most := self._most(high)) is not None:
                 steps = (most - least) / stride
                 yield max(0, math.floor(steps) + 1 if may_be_equal else math.ceil(steps))
 
@@ -77,7 +83,7 @@ class Trips:
         following = self._source(self._nodes[producer(merge.inputs[1])].inputs[0])
         signs = {"Add": (1, 1), "AddV2": (1, 1), "Sub": (-1, 0)}.get(following.op, ())
         for own, other, sign in zip(following.inputs, reversed(following.inputs), signs, strict=False):
-            if sign and self._source(own) is merge and (stride := self._value(other)):
+            if sign and self._source(own) is merge and (stride := self._exact(other)):
                 return _Counter(merge.inputs[0], sign * stride)
         return None
 
