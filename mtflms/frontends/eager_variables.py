@@ -61,6 +61,7 @@ class _Places(EarlyPlaces):
 
     def card_for(self, device: str) -> Card | None:
         number = card_named(device, tuple(card.name for card in self.cards))
+        number = 0 if cards.imagined() else number  # With no real card, all that is colocated asks for the CPU.
         return self.cards[number or 0] if self.cards and number != HOST else None
 
     def has_room(self, card: Card, size_bytes: int, settings: Settings) -> bool:

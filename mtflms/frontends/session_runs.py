@@ -18,6 +18,7 @@ from mtflms.graph.capture.fetches import Fetches
 from mtflms.graph.capture.session_graph import SessionGraph, feed_name, holds_state
 from mtflms.graph.nodes import Node, needed_by, producer
 from mtflms.graph.op_types import BATCH_SOURCES, is_pure, written_inputs
+from mtflms.graph.passes import transfers
 from mtflms.graph.step import Step
 from mtflms.graph.variables import bytes_of, variable_of
 from mtflms.pipeline import reading
@@ -183,6 +184,7 @@ class SessionRuns:
         declared, host_state = self._declared, set(map(producer, self._host_state(step)))
         if not (declared and (fitted := declared.decision.fitted)):
             budgets = (budget_of(card, self._job.settings) or card.limit_bytes for card in self._preparation.cards)
+            step = transfers.first_values_on_host(step) if host_state else step
             return self._preparation.without_a_plan(
                 step, host_state, min(budgets) // 2 if host_state else 0, bool(host_state)
             )

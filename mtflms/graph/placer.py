@@ -17,7 +17,7 @@ from mtflms.graph.step import Library, Step, functions_of
 from mtflms.planner.program import HOST
 
 _READ_NO_DATA = frozenset({"Shape", "Size", "Rank"})
-_ONLY_ACCESS = frozenset({"ReadVariableOp", "DisableCopyOnRead", "AssignVariableOp", "VarIsInitializedOp"})
+ONLY_ACCESS = frozenset({"ReadVariableOp", "DisableCopyOnRead", "AssignVariableOp", "VarIsInitializedOp"})
 _FIXED, _NO_KERNEL, _ASKED, _CPU_FIRST, _OPEN = range(5)  # Why a group is on its device. The lowest holds.
 
 
@@ -53,7 +53,7 @@ class Groups:
     """
 
     def __init__(self, cards: tuple[str, ...], frees_variables: bool = False) -> None:
-        self._cards, self._followers = cards, _ONLY_ACCESS if frees_variables else frozenset()
+        self._cards, self._followers = cards, ONLY_ACCESS if frees_variables else frozenset()
         self._first = cards[0] if cards else host_of("")
         self._parent: dict[str, str] = {}
         self._absent: dict[str, str] = {}

@@ -32,7 +32,7 @@ class Step:
         results: The tensors that a run returns.
         targets: The nodes that it runs besides.
         extras: Tensors that some runs fetch as well, such as summaries.
-        variables: All of the graph's. Those that the step does not use take up room all the same.
+        variables: All of the graph's, as they were made. Those that the step does not use take up room too.
         culprits: For a node on the host, the one that asked for that, or that has no kernel for a card.
         has_static_feeds: Whether Grappler trusts the shapes of the feeds, as it does those of a function's arguments.
     """

@@ -34,8 +34,10 @@ class Refused:
     @property
     def cause(self) -> str:
         error = self.error
-        shapes = [f"{own.dtype}{list(own.shape)}" for own in error.operands[:_SHOWN_OPERANDS]]
-        shapes += ["more"] * (len(error.operands) > _SHOWN_OPERANDS)
+        shapes = [
+            f"{own.dtype}{list(own.shape)}".replace("resource", "variable") for own in error.operands[:_SHOWN_OPERANDS]
+        ]
+        shapes += [f"and {len(error.operands) - _SHOWN_OPERANDS} more"] * (len(error.operands) > _SHOWN_OPERANDS)
         op = f"{error.op} ({error.op_type} of {', '.join(shapes)})" if shapes else error.op
         parts = {
             "of variables and constants that stay on the card": error.resident_bytes,
@@ -43,14 +45,16 @@ class Refused:
             "that are free, but in pieces": error.scattered_bytes,
             "of margin": error.margin_bytes,
         }
-        beside = ", ".join(f"{format_size(size)} {what}" for what, size in parts.items() if size)
+        beside = ", ".join(
+            f"{format_size(size)} {what}" for what, size in parts.items() if size > sum(parts.values()) // 100
+        )
         return f"{op} needs {format_size(error.op_bytes)} at once. Beside it are {beside}."
 
     def sizes_that_fit(self, now: Sizes) -> Sizes | None:
         hardware, swap, rooms = self.hardware, self.swap, self.hardware.rooms(self.swap)
 
         def fits(program: Program) -> bool:
-            return fit.has_room(program, rooms, swap.offload_state, self.on_host, hardware.margin_share)
+            return not fit.shortfall(program, rooms, swap.offload_state, self.on_host, hardware.margin_share)
 
         return smaller.that_fits(self.program, now, max(hardware.budgets(swap).values()), fits)
 
@@ -81,7 +85,8 @@ class Refused:
             now = Sizes(model.sequences_at_once or 1, tuple(model.lengths.values()))
         if (then := self.sizes_that_fit(now)) is None:
             return self.nothing_fits
-        return f"In this budget, the planner fits {changes(now, then)}" + (
+        budget = format_size(self.hardware.budgets(swap)[self.error.card])
+        return f"Or stay in {budget}, where the planner fits {changes(now, then, len(self.hardware.cards))}" + (
             f": {_mesh_flags(model, now, then)}" if model.is_mesh else "."
         )
 
@@ -89,11 +94,14 @@ class Refused:
     def nothing_fits(self) -> str:
         if self.on_host is not None and self.error.resident_bytes > self.error.op_bytes and not self.on_host:
             return "Its variables were made before mtflms was on. Switch it on first, and they can wait on the host."
-        return "No smaller batch, length or number format fits this budget: the layer itself has to be smaller."
+        return "No smaller batch, length or number format fits the present budget: the layer itself has to be smaller."
 
 
-def changes(now: Sizes, then: Sizes) -> str:
-    parts = [f"{then.batch} example{'s' * (then.batch > 1)} at a time (now {now.batch})"] * (then.batch != now.batch)
+def changes(now: Sizes, then: Sizes, cards: int) -> str:
+    each = " on each card" * (cards > 1)
+    parts = [f"{then.batch} example{'s' * (then.batch > 1)} at a time{each} (now {now.batch})"] * (
+        then.batch != now.batch
+    )
     if then.lengths != now.lengths:
         lengths = [" + ".join(map(str, own.lengths)) for own in (then, now)]
         parts.append("a length of {} (now {})".format(*lengths))

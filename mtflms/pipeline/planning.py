@@ -108,33 +108,50 @@ def stock_bytes(program: Program, card: int) -> int:
 
 
 def smallest_budget(program: Program, hardware: Hardware, swap: SwapConfig, on_host: Collection[str] | None) -> int:
-    """The one that `decide` names when it refuses."""
-    error = _least(program, hardware, swap, on_host)
-    return _for_another_run(error, program, hardware, swap, on_host).needed_bytes
-
-
-def _least(program: Program, hardware: Hardware, swap: SwapConfig, on_host: Collection[str] | None) -> NoRoomError:
     """The search goes upwards, from a product's largest tensor. Other ops may go to the host with a table."""
     made = (own.tensors[t].bytes for own, op, _ in program.all_ops() if op.work.is_heavy for t in op.outputs)
     start_bytes = max(made, default=1)
-    rooms = {card: dataclasses.replace(room, card_bytes=start_bytes) for card, room in hardware.rooms(swap).items()}
-    return fit.smallest_budget(program, rooms, swap.offload_state, on_host, hardware.margin_share)
+    if on_host is not None and swap.offload_state:
+        return _with_early_places(program, hardware, swap, start_bytes)
+    rooms = _rooms(hardware, swap, start_bytes)
+    error = fit.smallest_budget(program, rooms, swap.offload_state, on_host, hardware.margin_share)
+    return min(error.needed_bytes, _as_stock(program, hardware))
 
 
 def _for_another_run(
     error: NoRoomError, program: Program, hardware: Hardware, swap: SwapConfig, on_host: Collection[str] | None
 ) -> NoRoomError:
-    """With another budget, variables that are placed before any plan get other places. Stock's need is enough, too."""
-    as_stock = -(-max(stock_bytes(program, card) for card in hardware.cards) // MIB) * MIB
-    if not on_host:
-        return dataclasses.replace(error, needed_bytes=min(error.needed_bytes, as_stock))
-    with_all, with_none = (_least(program, hardware, swap, places) for places in ((), None))
-    variables = (own.bytes for _, own in program.buffers_on(error.card) if own.role == "variable")
-    sizes = [*variables, hardware.cards[error.card].taken_bytes]
-    needed = early_places.budget_that_works(sizes, min(with_all.needed_bytes, as_stock), with_none.needed_bytes)
-    return dataclasses.replace(
-        error, needed_bytes=max(-(-needed // MIB), hardware.budgets(swap)[error.card] // MIB + 1) * MIB
-    )
+    if on_host:
+        needed_bytes = _with_early_places(program, hardware, swap, hardware.budgets(swap)[error.card] + 1)
+        return dataclasses.replace(error, needed_bytes=needed_bytes)
+    return dataclasses.replace(error, needed_bytes=min(error.needed_bytes, _as_stock(program, hardware)))
+
+
+def _with_early_places(program: Program, hardware: Hardware, swap: SwapConfig, least_bytes: int) -> int:
+    """The first budget from `least_bytes` on that is found to work. Each puts other variables on the card."""
+    budget, as_stock = _whole_mib(least_bytes), _as_stock(program, hardware)
+    while True:
+        on_host = early_places.on_host(program, budget)
+        if not on_host and as_stock <= budget:
+            return budget
+        lacking = fit.shortfall(
+            program, _rooms(hardware, swap, budget), swap.offload_state, on_host, hardware.margin_share
+        )
+        if not lacking:
+            return budget
+        budget = _whole_mib(budget + lacking) if on_host else min(as_stock, _whole_mib(budget + lacking))
+
+
+def _rooms(hardware: Hardware, swap: SwapConfig, budget_bytes: int) -> dict[int, Room]:
+    return {card: dataclasses.replace(room, card_bytes=budget_bytes) for card, room in hardware.rooms(swap).items()}
+
+
+def _as_stock(program: Program, hardware: Hardware) -> int:
+    return _whole_mib(max(stock_bytes(program, card) for card in hardware.cards))
+
+
+def _whole_mib(size_bytes: int) -> int:
+    return -(-size_bytes // MIB) * MIB
 
 
 def devices_of(

@@ -102,7 +102,7 @@ def inputs_of(step: Step) -> dict[str, tf.TensorShape]:
     """The shape that the program declares for each tensor that comes into a captured step."""
     found = {}
     for node in (node for node in step.running.values() if is_input(node.op)):
-        if node.op == "Placeholder":
+        if node.op == "Placeholder" and node.dtype("dtype") != tf.variant:  # What a variant holds is measured.
             found[node.output()] = tf.TensorShape(node.attrs["shape"].shape)
         if op := step.source_op(node.name):
             found |= {

@@ -18,6 +18,7 @@ from mtflms.graph import op_types
 from mtflms.graph.kernels import gpu_kernel, has_any_gpu_kernel
 from mtflms.graph.nodes import ON_HOST_BY_PLAN, SCOPE
 from mtflms.graph.op_types import VARIABLES
+from mtflms.graph.placer import ONLY_ACCESS
 from mtflms.graph.step import Step
 from mtflms.planner.program import HOST, RECEIVE, Op, Program
 from mtflms.report.model import Placement, Work
@@ -72,17 +73,20 @@ def weigh(
 
 
 def _items(program: Program, trips: int, ran_on: Mapping[str, int | None]) -> Iterator[_Item]:
-    is_input: list[bool] = []  # What an input pipeline does to a batch on the host is no part of the model.
+    is_input: list[bool] = []  # What the host does to a batch before it meets a weight is no part of the model.
+    is_learned: list[bool] = []
     for op, before in zip(program.ops, program.predecessors, strict=True):
         data = [other for other in before if program.ops[other].type != "Const"]
-        prepares = op.card == HOST and not op.work.is_heavy and all(is_input[other] for other in data)
-        is_input.append(op_types.is_input(op.type) or (prepares and bool(data)))
+        is_learned.append(
+            op.type in (*VARIABLES, "Argument") or op.work.is_heavy or any(is_learned[own] for own in data)
+        )
+        is_input.append(op_types.is_input(op.type) or (not is_learned[-1] and any(is_input[own] for own in data)))
         if op.loop:
             yield from _items(op.loop.body, trips * op.loop.trips, ran_on)
         elif op.type != RECEIVE and op.work.kind != "free":
             card = ran_on.get(op.name)
             updated = sum(program.tensors[variable].bytes for variable in op.writes)
-            flops = 0.0 if is_input[-1] or not op.work.touched_bytes else trips * op.work.amount
+            flops = 0.0 if (is_input[-1] and op.card == HOST) or not op.work.touched_bytes else trips * op.work.amount
             yield _Item(op, op.card if card is None else card, flops, trips * op.work.touched_bytes, updated)
 
 
@@ -102,6 +106,11 @@ def _blame(lead: str, item: _Item, step: Step) -> Finding:
         why, fix = (
             "was put there by TensorFlow",
             "Put it under tf.device('/gpu:0'), and see what the placer objects to.",
+        )
+    elif op.op in ONLY_ACCESS:
+        why, fix = (
+            f"asks for {op.device}",
+            "With SwapConfig.enabled=True and a wrapper or SwapHook, they stay on the card.",
         )
     elif op.op in VARIABLES:
         why = f"asks for {op.device}"

@@ -71,7 +71,11 @@ def fit(
         best = _best(_Choice(program, settled + pieces, rooms, too_large) for pieces in ways)
     if best.plan is None:
         assert best.refusal
-        raise _smallest_budget(best.planner.program, budgets, margin_share, best.refusal) from None
+        short_card, error = (
+            best.refusal.card,
+            _smallest_budget(best.planner.program, budgets, margin_share, best.refusal),
+        )
+        raise dataclasses.replace(error, card=short_card) from None
     return Fit(best.plan, best.pieces, best.streamed, best.too_large)
 
 
@@ -132,26 +136,28 @@ def smallest_budget(
 ) -> NoRoomError:
     """What `fit` raises when it refuses. The sizes in `budgets` are only where the search starts."""
     start = NoRoomError(NONE, min(room.card_bytes for room in budgets.values()))
-    return _smallest_budget(_leanest(program, offload_state, on_host), budgets, margin_share, start)
+    return _smallest_budget(_leanest(program, budgets, offload_state, on_host), budgets, margin_share, start)
 
 
-def has_room(
+def shortfall(
     program: Program,
     budgets: Mapping[int, Room],
     offload_state: bool,
     on_host: Collection[str] | None,
     margin_share: float,
-) -> bool:
-    """Whether `fit` would find a plan."""
+) -> int:
+    """The most bytes that a card lacks for a plan. If `fit` would find one, it is 0."""
     rooms = _within(budgets, margin_share)
-    planner = Planner(_leanest(program, offload_state, on_host), rooms)
-    return all(planner.least(card).needed_bytes <= room.card_bytes for card, room in rooms.items())
+    planner = Planner(_leanest(program, budgets, offload_state, on_host), rooms)
+    return max(0, *(planner.least(card).needed_bytes - room.card_bytes for card, room in rooms.items()))
 
 
-def _leanest(program: Program, offload_state: bool, on_host: Collection[str] | None) -> Program:
-    state = [piece for pieces in _state(program, offload_state, on_host) for piece in pieces]
-    too_large = large_tables(program) if offload_state else frozenset()
-    return stream(program, state, too_large).program if state or too_large else program
+def _leanest(
+    program: Program, budgets: Mapping[int, Room], offload_state: bool, on_host: Collection[str] | None
+) -> Program:
+    settled, state = _state(program, offload_state, on_host)
+    too_large = _too_large(program, settled, budgets) if offload_state else frozenset()
+    return stream(program, settled + state, too_large).program if settled or state or too_large else program
 
 
 class _Choice:

@@ -49,6 +49,7 @@ class Tensor(NamedTuple):
     stays_because: str = ""  # Why it may be neither swapped nor recomputed, if so.
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
+    turn: int = 0  # For a variable, how many were made before it.
 
 
 class Loop(NamedTuple):

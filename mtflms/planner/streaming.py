@@ -26,8 +26,8 @@ class Origin(NamedTuple):
     """What an op of the new Program is, in terms of the old Program's op `of`.
 
     It is the `same` op, the same op `moved` to the host, a `receive`, or a host op that `holds` the old op's input
-    at `position`. A writer in place becomes a `read` and an `assign` on the host for each such position, around an
-    `update` of copies on the card.
+    at `position`. A writer in place becomes a `read` and an `assign` for each variable that is elsewhere, around an
+    `update` of copies.
     """
 
     kind: Literal["same", "moved", "receive", "holds", "read", "update", "assign"]
@@ -161,7 +161,11 @@ class _Mover:
 
     def _earlier_writers(self, index: int, variables: Iterable[int]) -> list[int]:
         """Two updates that each load, change and store a variable must take turns, or else one is lost."""
-        earlier = ([own for own in self.old.writers[v] if own < index] for v in variables if v in self.state)
+        earlier = (
+            [own for own in self.old.writers[v] if own < index]
+            for v in variables
+            if v in self.state or index in self.updating
+        )
         return [own[-1] for own in earlier if own and not self.old.waits(index, own[-1])]
 
     def _outputs(self, op: Op, inputs: list[int]) -> list[tuple[Tensor, int]]:
@@ -216,47 +220,51 @@ class _Mover:
         return self._add(op, Origin("holds", index, position), [(shown, NONE)], after)[0]
 
     def _update(self, index: int, op: Op) -> None:
-        owners = [self.old.buffer_of[tensor] for tensor in op.inputs]
-        positions = [owners.index(variable) for variable in op.writes if variable in self.state]
-        variables = [self.new_tensor[op.inputs[at]] for at in positions]
-        copies = {}
-        for at, variable in zip(positions, variables, strict=True):
-            shown = self._value(variable, HOST)._replace(view_of=variable)
-            read = Op(shown.name, "Identity", HOST, (variable,), after=self._after(op))
-            also = dict.fromkeys(
-                [*self._earlier_writers(index, [owners[at]]), *unseen_writers(self.old, index, op.inputs[at])]
-            )
-            copies[at] = self._receive(self._add(read, Origin("read", index, at), [(shown, NONE)], also)[0], op.card)
-        inputs = [copies[at] if at in copies else self._seen_by(index, at) for at in range(len(op.inputs))]
-        writes = tuple(self.new_tensor[variable] for variable in op.writes if variable not in self.state)
-        values = [(self._value(variable, op.card), NONE) for variable in variables]
+        """It runs on its card, or if too large on the host, with copies of those of its variables that are elsewhere."""
+        place = HOST if index in self.updating else op.card
+        home, owners = op.card if place == HOST else HOST, [self.old.buffer_of[tensor] for tensor in op.inputs]
+        away = [variable for variable in op.writes if (variable in self.state) == (home == HOST)]
+        variables = {owners.index(own): self.new_tensor[op.inputs[owners.index(own)]] for own in away}
+        copies = {at: self._read(index, at, variable, home, place) for at, variable in variables.items()}
+        inputs = [
+            copies[at] if at in copies else self._on_host(tensor) if place == HOST else self._seen_by(index, at)
+            for at, tensor in enumerate(op.inputs)
+        ]
+        writes = tuple(self.new_tensor[variable] for variable in op.writes if variable not in away)
+        values = [(self._value(variable, place), NONE) for variable in variables.values()]
         # Reading a resource variable whose rows have been changed makes a copy of it.
-        extra = tuple(own.bytes for own, _ in values if op.type.startswith(_WRITES_ROWS))
-        update = op._replace(
-            inputs=tuple(inputs),
-            after=self._after(op),
-            scratch=op.scratch + extra,
-            writes=writes,
-            has_effect=bool(writes),
-        )
-        kept = [] if 0 in positions else self._outputs(op, inputs)  # A writer's output is its first variable.
-        made = self._add(update, Origin("update", index), kept + values)
+        scratch = op.scratch + tuple(own.bytes for own, _ in values if op.type.startswith(_WRITES_ROWS))
+        update = op._replace(card=place, inputs=tuple(inputs), after=self._after(op), scratch=scratch, writes=writes)
+        if op.inputs[0] in self.state:  # A writer's output is its first variable.
+            self.on_host.update(op.outputs)
+            self.state.update(op.outputs)
+        kept = [] if 0 in variables else self._outputs(op, inputs)
+        also = self._earlier_writers(index, set(op.writes) - set(away))
+        made = self._add(update._replace(has_effect=bool(writes)), Origin("update", index), kept + values, also)
         self.new_tensor.update(zip(op.outputs, made[: len(kept)], strict=False))
         self.updates.add(index)
         self.new_ops[index] = []
-        for at, variable, value in zip(positions, variables, made[len(kept) :], strict=True):
-            self.new_ops[index].append(len(self.ops))
-            work, written = Work("elementwise", 0, self.tensors[value].bytes), (self.new_tensor[owners[at]],)
-            assign = Op(
-                op.name, "Assign", HOST, (variable, value), work=work, pure=False, writes=written, has_effect=True
-            )
-            outputs = op.outputs if at == 0 else ()
-            shown_again = [(self.old.tensors[own]._replace(card=HOST, view_of=variable), own) for own in outputs]
-            self.new_tensor.update(
-                zip(outputs, self._add(assign, Origin("assign", index, at), shown_again), strict=True)
-            )
-            self.on_host.update(outputs)
-            self.state.update(outputs)
+        for (at, variable), value in zip(variables.items(), made[len(kept) :], strict=True):
+            self._assign(index, at, variable, value if home == HOST else self._receive(value, home), home)
+
+    def _read(self, index: int, position: int, variable: int, home: int, place: int) -> int:
+        """On a card, a read counts as a copy, which it is for a variable that is looked up in."""
+        op, tensor = self.old.ops[index], self.old.ops[index].inputs[position]
+        shown = self._value(variable, home)._replace(view_of=variable if home == HOST else NONE)
+        read = Op(shown.name, "Identity", home, (variable,), after=self._after(op), pure=home == HOST)
+        also = [*self._earlier_writers(index, [self.old.buffer_of[tensor]]), *unseen_writers(self.old, index, tensor)]
+        (made,) = self._add(read, Origin("read", index, position), [(shown, NONE)], dict.fromkeys(also))
+        return made if place == HOST else self._receive(made, place)
+
+    def _assign(self, index: int, position: int, variable: int, value: int, home: int) -> None:
+        op = self.old.ops[index]
+        written = (self.new_tensor[self.old.buffer_of[op.inputs[position]]],)
+        work = Work("elementwise", 0, self.tensors[value].bytes)
+        assign = Op(op.name, "Assign", home, (variable, value), work=work, pure=False, writes=written, has_effect=True)
+        outputs = op.outputs if position == 0 else ()
+        shown = [(self.old.tensors[own]._replace(card=home, view_of=variable), own) for own in outputs]
+        self.new_ops[index].append(len(self.ops))
+        self.new_tensor.update(zip(outputs, self._add(assign, Origin("assign", index, position), shown), strict=True))
 
     def _loop(self, index: int, op: Op) -> None:
         assert op.loop is not None

@@ -300,6 +300,7 @@ def _has_compiled_work(question: Question) -> bool:
 def _about_tables(program: Program, decision: Decision) -> list[Finding]:
     sizes = decision.fitted.too_large if decision.fitted else ()
     variables = [own for own in program.tensors if own.role == "variable" and math.prod(own.shape) in sizes]
+    variables.sort(key=lambda own: -own.bytes)
     message = "The card has no room for the update of a variable of shape {}, so the host computes it, which is slower."
     fix = "A larger card or budget keeps it on the card."
     return [Finding("update_on_host", "warning", message.format(list(own.shape)), fix) for own in variables[:1]]

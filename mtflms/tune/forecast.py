@@ -189,7 +189,9 @@ class Forecaster:
         if setting.microbatch:
             now = smaller.Sizes(setting.microbatch, tuple(length for _, length in setting.lengths or ()))
         then = refused.sizes_that_fit(now)
-        return f"On this one, the planner fits {changes(now, then)}." if then else refused.nothing_fits
+        return (
+            f"On this one, the planner fits {changes(now, then, len(self._cards))}." if then else refused.nothing_fits
+        )
 
     def _host_refusal(self, waiting_bytes: int) -> Finding | None:
         if waiting_bytes <= self._host_room_bytes:

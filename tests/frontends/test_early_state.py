@@ -116,6 +116,25 @@ def _seeded_and_eager(cards):
     return [own.numpy() for own in weights]
 
 
+def _odd_inputs(cards):
+    """Text, ragged numbers, and labels of unknown rank."""
+    text, ragged = tf.keras.Input([], dtype=tf.string), tf.keras.Input([None], dtype=tf.int32, ragged=True)
+    words = layers.Embedding(9, WIDTH)(layers.TextVectorization(vocabulary=list("abc"))(text))
+    x = tf.reduce_mean(words, 1) + tf.reduce_mean(layers.Embedding(9, WIDTH)(ragged), 1)
+    model = tf.keras.Model([text, ragged], _dense(count=6)(x))
+    model.compile(_adam(), "mse")
+    inputs = (["a b", "c", "b b a", "a"] * 2, tf.ragged.constant([[1], [2, 3], [4, 5, 6], [7]] * 2))
+    batches = tf.data.Dataset.from_tensor_slices((inputs, ROWS[:8])).batch(4)
+    return _fit(model, batches.map(lambda x, y: (x, tf.numpy_function(np.sin, [y], tf.float32))), None, None)
+
+
+def _fused_and_large(cards):
+    """Its weights stay on the card, which has no room for their slots during an update."""
+    model = _dense(960, count=2)
+    model.compile(tf.keras.optimizers.legacy.Adam(0.01, epsilon=0.01), "mse")
+    return _fit(model, rows := np.resize(ROWS, [38, 960]), rows)
+
+
 def _session(cards):
     """One run sums gradients, and another, which runs no model, applies them."""
     with tf.Graph().as_default(), tf.device(f"/gpu:{cards[0]}"):
@@ -192,6 +211,8 @@ PROGRAMS = {
         _recurrent,
         _two_functions,
         _seeded_and_eager,
+        _odd_inputs,
+        _fused_and_large,
         _session,
         _mirrored,
         _one_device,
@@ -233,4 +254,4 @@ def test_it_trains_as_in_stock_on_a_card_that_stock_does_not_fit(both):
 
 def test_the_card_does_the_work(both):
     assert both["report"]["placement"]["gpu_flop_share"] > 0.99
-    assert runs.alarms(both["report"]) == ["update_on_host"] * (both["name"] == "_table")
+    assert runs.alarms(both["report"]) == ["update_on_host"] * (both["name"] in ("_table", "_fused_and_large"))

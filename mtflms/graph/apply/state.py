@@ -12,7 +12,7 @@ from mtflms.graph.nodes import Node, identity, producer
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.reader import Reading, Site
 from mtflms.graph.variables import variable_of
-from mtflms.planner.program import NONE
+from mtflms.planner.program import HOST, NONE
 from mtflms.planner.streaming import Origin, Streamed
 
 
@@ -51,18 +51,21 @@ class _Mover:
                 editor.to_host(name)
             return site
         if origin.kind == "update":
+            if op.card == HOST:
+                editor.to_host(site.node)
             return self._update(index, origin.of, editor.nodes[site.node])
-        host = host_of(self.reading.program.cards[self.reading.program.ops[origin.of].card])
+        card = self.reading.program.cards[self.reading.program.ops[origin.of].card]
+        device = host_of(card) if op.card == HOST else card
         if origin.kind == "assign":
-            return self._assign(index, site.node, inputs, host)
+            return self._assign(index, site.node, inputs, device)
         if origin.kind == "holds":
             dtype = tf.as_dtype(self.streamed.program.tensors[op.inputs[0]].dtype)
-            made = editor.add(identity(f"state/{producer(inputs[0])}/held", inputs[0], dtype, host))
+            made = editor.add(identity(f"state/{producer(inputs[0])}/held", inputs[0], dtype, device))
             editor.set_input(
                 *(site.slots[origin.position] if site.slots else (site.node, origin.position)), made.output()
             )
         else:
-            made = self._access("ReadVariableOp", "Identity", site.node, host, inputs)
+            made = self._access("ReadVariableOp", "Identity", site.node, device, inputs)
             waits = (*editor.nodes[site.node].after, *editor.iteration(self.streamed.program))
             editor.nodes[made.name], self.reads[origin.of, origin.position] = made.waiting_for(*waits), made.name
         self.tensors[op.outputs[0]] = made.output()
@@ -78,9 +81,9 @@ class _Mover:
         op_type, attr = (for_resource, "dtype") if variable.op == "VarHandleOp" else (for_ref, "T")
         return self.new(op_type, like, device, inputs, **{attr: variable.dtype("dtype")})
 
-    def _assign(self, index: int, writer: str, inputs: tuple[str, ...], host: str) -> Site:
+    def _assign(self, index: int, writer: str, inputs: tuple[str, ...], device: str) -> Site:
         """What waited for the writer now waits for this too, and takes its output in the place of the writer's."""
-        nodes, made = self.editor.nodes, self._access("AssignVariableOp", "Assign", writer, host, inputs)
+        nodes, made = self.editor.nodes, self._access("AssignVariableOp", "Assign", writer, device, inputs)
         instead = {self.tensors[output]: made.output() for output in self.streamed.program.ops[index].outputs}
         for node in map(nodes.__getitem__, self.waiting[writer]):
             taken = tuple(instead.get(tensor, tensor) for tensor in node.inputs)
@@ -100,7 +103,7 @@ class _Mover:
         return site._replace(body=move_state(self.editor, site.body, self.streamed.bodies[index]))
 
     def _update(self, index: int, old: int, writer: Node) -> Site:
-        """The writer itself stays on the card, and changes scratch variables that hold the loaded values.
+        """The writer itself changes scratch variables that hold the loaded values.
 
         Each is made after its read, so that none is left over in a branch that is not taken.
         """

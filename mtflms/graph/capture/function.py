@@ -31,6 +31,7 @@ def capture(graph: FuncGraph, arguments: Sequence[tf.Tensor], device: str, varia
     pulls = batches_taken_first(graph)
     batches = {tensor.name: placeholder(feed_name(tensor), tensor) for op in pulls for tensor in op.outputs}
     feeds = [_argument(*pair, variables_on) for pair in zip(graph.inputs, arguments, strict=True)]
+    as_made = [node for _, node in sorted(zip(arguments, feeds, strict=True), key=lambda pair: pair[0]._id)]
     feeds += batches.values()
     nodes = {node.name: node for node in feeds} | {op.name: Node(op.name, "NoOp") for op in pulls}
     for op in graph.get_operations():
@@ -43,7 +44,7 @@ def capture(graph: FuncGraph, arguments: Sequence[tf.Tensor], device: str, varia
         tuple(node.name for node in feeds),
         tuple(tensor.name for tensor in graph.outputs),
         tuple(op.name for op in graph.control_outputs),
-        variables={node.name: node for node in feeds if node.op == "VarHandleOp"},
+        variables={node.name: node for node in as_made if node.op == "VarHandleOp"},
         has_static_feeds=True,
     ).with_nodes(rewired(nodes, {name: node.output() for name, node in batches.items()}))
 

@@ -19,6 +19,7 @@ from mtflms.graph.op_types import TO_CARD, VARIABLES, written_inputs
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
 from mtflms.graph.variables import bytes_of
+from mtflms.planner.state import LEAST_BYTES
 
 BROADCAST = "HorovodBroadcast"
 ADOPTS_ITS_INPUT = "_grappler_relax_allocator_constraints"
@@ -51,6 +52,13 @@ def keep_off_the_cards(step: Step, host_state: Collection[str], room_bytes: int)
     return _on_host(step, moved | _making(nodes, starts) if 2 * sum(map(bytes_of, made)) > room_bytes else moved)
 
 
+def first_values_on_host(step: Step) -> Step:
+    """Made on the card, they would leave the variables scattered among their temporaries, or sharing one buffer."""
+    starts = [node for node in step.nodes.values() if _is_initializer(node)]
+    large = [node for node in starts if bytes_of(step.nodes[producer(node.inputs[0])]) >= LEAST_BYTES]
+    return _on_host(step, _making(step.nodes, large) - {node.name for node in large})
+
+
 def constants_on_host(step: Step) -> Step:
     """A constant keeps its memory while its session lasts, and first values may be as large as all variables."""
     constants = (node for node in step.nodes.values() if node.op == "Const")
@@ -59,12 +67,14 @@ def constants_on_host(step: Step) -> Step:
 
 
 def one_at_a_time(step: Step) -> Step:
-    """For a card with no room for its variables twice: each restored value waits until the last is assigned."""
+    """For a card with no room for its variables twice: each value from the host waits until the last is assigned."""
     nodes, conditions = dict(step.nodes), Conditions(step.nodes)
     previous: dict[str, str] = {}
-    for assign, _ in _transfers(step.nodes):
+    starts = (own for own in nodes.values() if _is_initializer(own) and _is_on_host(nodes[producer(own.inputs[1])]))
+    restores = (own for own, _ in _transfers(step.nodes) if not _is_initializer(own))
+    for assign in (*starts, *restores):
         card = nodes[producer(assign.inputs[0])].device
-        if "GPU" in card and not _is_initializer(assign) and not conditions.of_node(assign.name):
+        if "GPU" in card and not conditions.of_node(assign.name):
             after = (previous[card],) if card in previous else ()
             copy = Node(f"{SCOPE}/restore/{assign.name}", TO_CARD, assign.inputs[1:], after, card)
             nodes[copy.name] = copy.with_attrs(T=assign.dtype("T" if assign.op == "Assign" else "dtype"))

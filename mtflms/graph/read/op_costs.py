@@ -93,8 +93,8 @@ def work_of(
     if any(operand.is_measured for operand in (*inputs, *outputs)):
         largest = max((*inputs, *outputs), key=lambda operand: operand.bytes)
         has_temporaries = node.op in _CONVOLUTIONS or (node.op in _SPECIAL and "MatMul" not in node.op)
-        kind = "matmul" if is_product(node.op) else "reduce"
-        return Work(kind, largest.elements, touched), (largest.bytes,) * has_temporaries
+        work = Work("matmul", largest.elements, touched) if is_product(node.op) else Work("reduce", 0, touched)
+        return work, (largest.bytes,) * has_temporaries
     if node.op in _CONVOLUTIONS and all(operand.bytes for operand in (*inputs[:3], *outputs)):
         flops, conv = _convolution(node, inputs, outputs)
         return Work("conv", flops, touched), temporaries(conv, backend)  # See Note [Workspaces].

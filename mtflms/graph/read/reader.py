@@ -79,6 +79,10 @@ class Context:
         return is_collective(node.op) or (node.op.startswith(GIVERS + TAKERS) and self._gives)
 
     @functools.cached_property
+    def turns(self) -> dict[str, int]:
+        return {name: turn for turn, name in enumerate(self.step.variables)}
+
+    @functools.cached_property
     def stack_of(self) -> dict[str, str]:
         return {member: stack.name for stack in self.step.stacks for member in stack.members}
 
@@ -176,6 +180,7 @@ class Builder:
         shape = tuple(max(dim.size, 0) for dim in node.attrs["shape"].shape.dim)
         fields = self._fields(node, card, is_view=False)
         fields["role"] = "value" if node.attrs["shared_name"].s.decode() == anonymous_name() else "variable"
+        fields["turn"] = self.context.turns.get(node.name, 0)
         shown = tf.resource if node.op == "VarHandleOp" else dtype
         made = self.add_tensor(node.output(), shown, Operand(shape, math.prod(shape) * dtype.size), card, **fields)
         self.add_op(

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
-from mtflms.graph.control_flow import is_loop_merge, is_loop_switch
+from mtflms.graph.control_flow import Conditions, is_loop_merge, is_loop_switch
 from mtflms.graph.kernels import input_types, output_types
 from mtflms.graph.nodes import (
     SCOPE,
@@ -76,7 +79,8 @@ def infer(step: Step, known: Mapping[str, Shape], ranks: int = 1, is_hopeful: bo
     hints = _as_set_by_the_program(step, inputs) | hints
     # A batch normalization's reserve has no shape, and next to no bytes.
     hints |= {n.output(5): tf.TensorShape([0]) for n in step.nodes.values() if n.op in _BATCH_NORMS}
-    found, barred = _Inferred(step, hints), set(bounds.BY_THE_DATA if is_hopeful else ())
+    whole, (step, found) = step, _without_impossible_branches(step, hints)
+    barred = set(bounds.BY_THE_DATA if is_hopeful else ())
     for attempt in range(_ROUNDS):
         unsized = [step.nodes[name] for name, own in found.specs.items() if any(spec.is_unsized for spec in own)]
         counted = found.by_counters(unsized)
@@ -102,7 +106,35 @@ def infer(step: Step, known: Mapping[str, Shape], ranks: int = 1, is_hopeful: bo
             barred.add(culprit)
     trips = found.trips()
     conditions = (node for node in step.nodes.values() if node.op == "LoopCond")
-    return found.specs | {node.name: (Spec(tf.bool, (), 0, trips.of(node)),) for node in conditions}
+    unused = [node for name, node in whole.nodes.items() if name not in step.nodes]
+    nothing = {node.name: tuple(Spec(dtype, (0,), 1) for dtype in output_types(node)) for node in unused}
+    return nothing | found.specs | {node.name: (Spec(tf.bool, (), 0, trips.of(node)),) for node in conditions}
+
+
+def _without_impossible_branches(step: Step, hints: Mapping[str, tf.TensorShape]) -> tuple[Step, _Inferred]:
+    """A branch that is chosen by an input's rank may make no sense for these inputs. Then it is not the one taken."""
+    while True:
+        try:
+            return step, _Inferred(step, hints)
+        except ValueError as error:
+            conditions, named = Conditions(step.nodes), re.search(r"\{\{node (\S+?)\}\}", str(error))
+            branch = {
+                own
+                for own in conditions.of_node(named[1] if named else "")
+                if step.nodes[producer(own[0])].op != "LoopCond"
+            }
+            if not branch:
+                raise
+            nodes = {name: node for name, node in step.nodes.items() if not branch <= conditions.of_node(name)}
+            for name, node in nodes.items():
+                live = tuple(own for own in node.inputs if not branch <= conditions.of_tensor(own))
+                nodes[name] = node._replace(inputs=live, after=tuple(filter(nodes.__contains__, node.after)))
+                if len(live) < len(node.inputs):
+                    nodes[name] = nodes[name].with_attrs(N=len(live))
+            step, hints = (
+                dataclasses.replace(step, nodes=nodes),
+                {n: own for n, own in hints.items() if producer(n) in nodes},
+            )
 
 
 def _is_set(step: Step, tensor: str) -> bool:
@@ -212,8 +244,24 @@ class _Inferred:
         if not (node.inputs and self._has_sized_inputs(node)) or is_loop_merge(self._step.nodes, node):
             return {}
         shapes = [self.specs[producer(tensor)][port(tensor)].shape or () for tensor in node.inputs]
+        if node.op == "Merge" and len(set(map(len, shapes))) > 1:  # Then its branch is chosen by a rank.
+            shapes = [
+                shape for shape, tensor in zip(shapes, node.inputs, strict=True) if self._may_come(tensor)
+            ] or shapes
         known = [self.tensor(node.output(at))._shape_tuple() for at in range(len(self.specs[node.name]))]
         return {node.output(at): own for at, own in bounds.most_of(node, shapes, known, ranks, self.value).items()}
+
+    def _may_come(self, tensor: str) -> bool:
+        deciders = (own for own in self._conditions.of_tensor(tensor) if self.tensor(own[0]).dtype == tf.bool)
+        return all(
+            self.value(name) in (None, taken)
+            for name, taken in deciders
+            if self._step.nodes[producer(name)].op != "LoopCond"
+        )
+
+    @functools.cached_property
+    def _conditions(self) -> Conditions:
+        return Conditions(self._step.nodes)
 
     def changing(self, may_be_open: bool) -> dict[str, tf.TensorShape]:
         """The loop variables that the body makes larger, or with `may_be_open`, of a size that is not known."""
