@@ -220,7 +220,7 @@ class _Mover:
         return self._add(op, Origin("holds", index, position), [(shown, NONE)], after)[0]
 
     def _update(self, index: int, op: Op) -> None:
-        """It runs on its card, or if too large on the host, with copies of those of its variables that are elsewhere."""
+        """It runs on its card, or if too large on the host, with copies of the variables that are elsewhere."""
         place = HOST if index in self.updating else op.card
         home, owners = op.card if place == HOST else HOST, [self.old.buffer_of[tensor] for tensor in op.inputs]
         away = [variable for variable in op.writes if (variable in self.state) == (home == HOST)]

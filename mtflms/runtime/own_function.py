@@ -16,6 +16,8 @@ from mtflms.findings import Finding
 from mtflms.graph.nodes import SCOPE, Node, port, producer
 from mtflms.graph.passes import seeded
 from mtflms.graph.step import Step
+from mtflms.graph.variables import bytes_of
+from mtflms.planner.state import LEAST_BYTES
 from mtflms.runtime import collective_names
 from mtflms.runtime.sequences import Sequences
 
@@ -48,7 +50,14 @@ class OwnFunctions:
         for name, called in graph._functions.items():  # Only the program's own are known to the runtime.
             if not context.context().has_function(name):
                 context.context().add_function_def(called.cached_definition)
-        return Defined(from_func_graph(f"__{graph.name}_{ops.uid()}", graph, {}), feeds, self._options, findings)
+        variables = [step.nodes[name] for name in feeds if name in step.variables]
+        is_crowded = any("CPU" in node.device and bytes_of(node) >= LEAST_BYTES for node in variables)
+        scattered = [
+            node for node in variables if is_crowded and "GPU" in node.device and bytes_of(node) >= LEAST_BYTES
+        ]
+        return Defined(
+            from_func_graph(f"__{graph.name}_{ops.uid()}", graph, {}), feeds, self._options, findings, scattered
+        )
 
     def follow_set_seed(self) -> None:
         """`tf.random.set_seed` drops the kernels of all functions, so that their sequences start again."""
@@ -63,6 +72,7 @@ class Defined:
     feeds: Sequence[str]
     options: context.FunctionCallOptions
     findings: Sequence[Finding]
+    scattered: Sequence[Node]  # Variables to repack before the first call.
 
     def run(
         self,
@@ -71,6 +81,9 @@ class Defined:
         options: tf.RunOptions | None,
         metadata: tf.RunMetadata | None,
     ) -> list[tf.Tensor]:
+        if self.scattered:
+            _repack([(values[node.name], node.dtype("dtype")) for node in self.scattered])
+            self.scattered = ()
         eager = context.context()
         before, eager.function_call_options = eager.function_call_options, self.options
         try:
@@ -82,6 +95,23 @@ class Defined:
 def call(function: AtomicFunction, arguments: Sequence[tf.Tensor], metadata: tf.RunMetadata | None) -> list[tf.Tensor]:
     with contextlib.nullcontext() if metadata is None else _graphs_collected(metadata):
         return list(function.call_flat(*arguments) or ())
+
+
+def _repack(variables: Sequence[tuple[tf.Tensor, tf.DType]]) -> None:
+    """Makes the card's free memory one piece, as a plan expects. The variables lie among their initializers' holes."""
+    variables = [(handle, dtype) for handle, dtype in variables if tf.raw_ops.VarIsInitializedOp(resource=handle)]
+    with tf.device("/cpu:0"):
+        values = [
+            tf.raw_ops.DeepCopy(x=tf.raw_ops.ReadVariableOp(resource=own, dtype=dtype)) for own, dtype in variables
+        ]
+        try:
+            for handle, dtype in variables:
+                tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros([0], dtype))
+        finally:
+            for (handle, _), value in sorted(
+                zip(variables, values, strict=True), key=lambda own: -own[1].shape.num_elements()
+            ):
+                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
 
 def _unfolded(node: Node) -> Node:

@@ -83,12 +83,13 @@ def _recurrent(cards):
 
 
 def _two_functions(cards):
-    """One sums gradients, and the other, which runs no model, applies them."""
-    model, optimizer = _dense(), _adam()
-    sums = [tf.Variable(tf.zeros(own.shape)) for own in model.weights]
+    """One makes the sums of gradients and adds to them, and the other, which runs no model, applies them."""
+    model, optimizer, sums = _dense(count=6), _adam(), []
 
     @tf.function
     def add(x):
+        if not sums:
+            sums.extend(tf.Variable(tf.zeros_like(own)) for own in model.weights)
         for own, new in zip(sums, tf.gradients(tf.reduce_mean((model(x) - x) ** 2), model.weights), strict=True):
             own.assign_add(new)
 

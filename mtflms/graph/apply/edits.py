@@ -102,7 +102,8 @@ class _Rewriter:
         buffer is freed: that hole is the best fit there is.
         """
         op, site = self.program.ops[index], self.sites[index]
-        if op.type != "AssignVariableOp" or site.exits or len(self.program.writers[op.writes[0]]) != 1:
+        is_copied = bool(op.scratch)  # Then each read and each assignment would be one more copy.
+        if op.type != "AssignVariableOp" or is_copied or site.exits:
             return
         assign = self.editor.nodes[site.node]
 

@@ -103,7 +103,7 @@ def require_same_order(step: Step, final: Step, found: Match, repeats: Mapping[s
         _require_turns(now, own, found, old)
     for name in found.write_backs:
         read = now.reading(name, 1, old)
-        if not (read and all(now.follows(read[1], store) for _, store in writers[read[0]])):
+        if not (read and all(now.follows(read[1], own) or now.follows(own, name) for _, own in writers[read[0]])):
             raise BrokenPlanError(f"{name} might undo an update")
 
 

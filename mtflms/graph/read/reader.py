@@ -87,8 +87,8 @@ class Context:
         return {member: stack.name for stack in self.step.stacks for member in stack.members}
 
     def is_a_copy(self, node: Node) -> bool:
-        """Whether it reads a variable that TensorFlow copies for each read."""
-        if node.op != "ReadVariableOp" or not self._copied:
+        """Whether it reads or assigns a variable that TensorFlow copies for each such op."""
+        if node.op not in ("ReadVariableOp", "AssignVariableOp") or not self._copied:
             return False
         variable = variable_of(self.step.nodes, node.inputs[0])
         return variable is not None and variable.name in self._copied
@@ -204,6 +204,7 @@ class Builder:
             viewed = 0
         fields = self._fields(node, card, viewed is not None)
         work, scratch = work_of(node, operands, outputs, context.backend) if viewed is None or writes else (Work(), ())
+        scratch += (operands[1].bytes,) if writes and context.is_a_copy(node) else ()
         if viewed is not None and specs[0].dtype in (tf.resource, tf.variant):  # It stands for the same buffer.
             cards, outputs = [self.tensors[inputs[viewed]].card] * len(cards), [operands[viewed]] * len(cards)
         if viewed is not None and cards[0] == self.tensors[inputs[viewed]].card:
