@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import tensorflow.compat.v1 as tf
@@ -82,7 +83,8 @@ class Defined:
         metadata: tf.RunMetadata | None,
     ) -> list[tf.Tensor]:
         if self.scattered:
-            _repack([(values[node.name], node.dtype("dtype")) for node in self.scattered])
+            with ThreadPoolExecutor(1) as pool:  # Ctrl-C must not stop it while a variable is empty.
+                pool.submit(_repack, [(values[node.name], node.dtype("dtype")) for node in self.scattered]).result()
             self.scattered = ()
         eager = context.context()
         before, eager.function_call_options = eager.function_call_options, self.options

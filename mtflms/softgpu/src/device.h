@@ -26,10 +26,13 @@ class SoftGpu : public LocalDevice {
   }
 
   void Compute(OpKernel* kernel, OpKernelContext* context) override {
-    // These run other kernels or hand tensors on: they must not hold the stream.
+    // These run other kernels, wait for them or hand tensors on: they must not
+    // hold the stream.
     static const std::unordered_set<string> unlocked = {
         "_Send", "_HostSend", "EagerPyFunc", "DeleteIterator",
-        "IteratorGetNextSync"};
+        "IteratorGetNextSync", "Stage", "Unstage", "StagePeek", "MapStage",
+        "MapUnstage", "MapUnstageNoKey", "MapPeek", "OrderedMapStage",
+        "OrderedMapUnstage", "OrderedMapUnstageNoKey", "OrderedMapPeek"};
     if (held_stream || kernel->AsAsync() || unlocked.count(kernel->type_string()))
       return kernel->Compute(context);
     std::lock_guard<std::mutex> lock(card_->compute_stream);
