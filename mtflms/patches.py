@@ -86,8 +86,8 @@ KERAS_2_FUNCTIONS = {
     module: {mode: Patch(f"{module}:Model", f"make_{mode}_function") for mode in ("train", "test", "predict")}
     for module in ("keras.src.engine.training", "tf_keras.src.engine.training")
 }
-KERAS_3_TRAINER = "keras.src.backend.tensorflow.trainer"
-KERAS_3_FUNCTION = Patch(f"{KERAS_3_TRAINER}:TensorFlowTrainer", "_make_function")
+KERAS_3_MODEL = "keras.src.models.model"
+KERAS_3_FUNCTION = Patch(f"{KERAS_3_MODEL}:Model", "_make_function")
 
 # Where arrays become the tensors of an input pipeline.
 DATASET_ELEMENT = Patch("tensorflow.python.data.util.structure", "normalize_element")

@@ -25,7 +25,7 @@ Function = Callable[[Any], object]
 def install() -> None:
     for module in patches.KERAS_2_FUNCTIONS:
         when_imported(module, _patch_keras_2)
-    when_imported(patches.KERAS_3_TRAINER, _patch_keras_3)
+    when_imported(patches.KERAS_3_MODEL, _patch_keras_3)
 
 
 def _patch_keras_2(module: ModuleType) -> None:
@@ -34,7 +34,8 @@ def _patch_keras_2(module: ModuleType) -> None:
 
 
 def _patch_keras_3(module: ModuleType) -> None:
-    patches.KERAS_3_FUNCTION.add(_make_keras_3_function)
+    if hasattr(module.Model, "_make_function"):  # Its first releases, and its other back ends, have none.
+        patches.KERAS_3_FUNCTION.add(_make_keras_3_function)
 
 
 def _takes_turns(model: object, iterator: object, grows: bool = False) -> bool:
