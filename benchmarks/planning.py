@@ -56,13 +56,11 @@ def _small_bert() -> list[str]:
     return ["run", *command.args, "--max_seq_length=256", "--num_train_epochs=12"]
 
 
-@_in_a_new_process
-def plan_fits() -> Iterator[list[str]]:
-    """Each trains three steps through its real command, on the smallest card that `plan` names and on one 10% less."""
-    forked.start(with_t5=False)
+def _configurations() -> dict[str, tuple[int, list[str]]]:
+    """The number of cards, and the command."""
     demo_task.write(Path.cwd())
     t5 = [word for word in commands.t5("t5-tiny", 4, 128, 32, 3) if not word.startswith("--model_dir")]
-    configurations = {
+    return {
         "T5, 2 + 2 layers": (1, mesh(num_layers=2)),
         "T5, 4 microbatches": (1, mesh(run__batch_size=32)),
         "T5, long and gated": (
@@ -77,23 +75,38 @@ def plan_fits() -> Iterator[list[str]]:
         "BERT's classifier, 3 layers": (1, _small_bert()),
         "a dense Estimator": (1, ["run", _ESTIMATOR, "dense"]),
     }
-    yield ["configuration", "stock needs", "`plan`'s smallest card", "trains there", "trains on 10% less"]
-    for name, (cards, command) in configurations.items():
+
+
+@_in_a_new_process
+def plan_fits() -> Iterator[list[str]]:
+    """Each trains three steps through its real command, on the smallest card that `plan` names and on one 10% less."""
+    forked.start(with_t5=False)
+    yield ["configuration", "stock needs", "`plan`'s smallest card", "trains there", "its peak there", "on 10% less"]
+    for name, (cards, command) in _configurations().items():
         answer = mtflms("plan", "--json", "--card=8GiB", f"--cards={cards}", *command).json
         smallest = answer["smallest_card_bytes"] // MIB
-        trains = [_trains(command, [mib] * cards) for mib in (smallest, 0.9 * smallest)]
-        yield [name, f"{answer['stock_bytes'] / MIB:,.0f}", str(smallest), *trains]
+        (there, peak_bytes), (less, _) = (_trains(command, [mib] * cards) for mib in (smallest, 0.9 * smallest))
+        yield [
+            name,
+            f"{answer['stock_bytes'] / MIB:,.0f}",
+            str(smallest),
+            there,
+            f"{peak_bytes / MIB / smallest:.0%}",
+            less,
+        ]
 
 
-def _trains(command: list[str], cards_mib: list[float]) -> str:
+def _trains(command: list[str], cards_mib: list[float]) -> tuple[str, int]:
+    """Also returns the measured peak."""
     with tempfile.TemporaryDirectory() as folder:
         flag = "--output_dir" if "bert.run_classifier" in command else "--model_dir"
         done = mtflms(*command, f"{flag}={folder}", cards_mib=cards_mib)
         if done.status:
             print(done.stderr[-1500:] * (done.status != 4), end="")
-            return "refused" if done.status == 4 else "fails"
+            return "refused" if done.status == 4 else "fails", 0
         report = json.loads(Path(folder, "mtflms", "report.json").read_text())
-    return _yes(report["placement"]["basis"] == "step" and report["placement"]["verdict"] == "ok" and not done.waited)
+    is_proven = report["placement"]["basis"] == "step" and report["placement"]["verdict"] == "ok"
+    return _yes(is_proven and not done.waited), max(own["measured_peak_bytes"] for own in report["devices"])
 
 
 @_in_a_new_process

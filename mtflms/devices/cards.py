@@ -17,12 +17,16 @@ _LOCAL = "/job:localhost/replica:0/task:0"
 
 
 class Card(NamedTuple):
-    """`taken_bytes` is what other sessions of this process hold, such as the training during an evaluation."""
+    """`taken_bytes` is what other sessions of this process hold, such as the training during an evaluation.
+
+    Of those, `unreachable_bytes` are free, but not in the one piece that a plan needs.
+    """
 
     name: str
     limit_bytes: int
     description: str = ""
     taken_bytes: int = 0
+    unreachable_bytes: int = 0
 
     @property
     def label(self) -> str:

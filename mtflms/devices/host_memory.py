@@ -1,33 +1,66 @@
-"""Plans the host's memory, so that no plan ends in `Killed`.
+"""Counts a process's host memory, so that no plan ends in `Killed`.
 
-Whatever crosses the link is pinned: waiting tensors, state on the host, and Mesh TF's masters. The pinned allocator
-grows by doubling and never shrinks. A checkpoint is one more copy of the variables, while it is written or read.
+Whatever crosses the link is pinned: waiting tensors, and state on the host. Beside that pool are the variables that
+the model itself keeps on the host, a piece of a checkpoint while it is written or read, and the process itself.
 Each process has a pool of its own, and the ranks or tasks on one machine share its RAM equally.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 import tensorflow.compat.v1 as tf
 
-from mtflms.devices import ranks, tasks
+from mtflms.devices import pinned_pool, ranks, tasks
 from mtflms.devices.cards import Card, Session
 from mtflms.doctor import host
 from mtflms.errors import DoesNotFitError
 from mtflms.findings import gin_flag
+from mtflms.graph.passes import checkpoints
 from mtflms.graph.step import Step
+from mtflms.graph.variables import bytes_of
+from mtflms.planner import pinned
+from mtflms.planner.pinned import Growth, Pool, Stay
 from mtflms.units import MIB, format_size, size_to_paste
 
-_USABLE_SHARE = 0.85  # The rest is for the session's own graphs and the input pipeline.
+_USABLE_SHARE = 0.95  # The rest is for the input pipeline's buffers.
+_PACKED_SHARE = 0.85  # How much of a pool its tensors can be expected to fill.
+# What a process gains after its step has been read: its plan, its session's graph and executors, and the meta graphs.
+_SESSION_BYTES, _NODE_BYTES = 100 * MIB, 10 << 10
 _MACHINE = Path("/proc/sys/kernel/random/boot_id")
-_FIRST_REGION_BYTES = 2 * MIB
-_PINNED_LIMIT = "TF_GPU_HOST_MEM_LIMIT_IN_MB"
+
+
+class Use(NamedTuple):
+    """What one card's plan puts on the host.
+
+    Attributes:
+        state: The size of each variable, sum and stack that lives there.
+        work_bytes: For the host's own arithmetic.
+        card_bytes: The most that is in use on the card.
+    """
+
+    state: Sequence[int] = ()
+    stays: Sequence[Stay] = ()
+    work_bytes: int = 0
+    card_bytes: int = 0
+
+
+class Need(NamedTuple):
+    """`other_bytes` are all that counts towards the budget, outside the pool."""
+
+    growth: Growth
+    other_bytes: int
+
+    @property
+    def bytes(self) -> int:
+        return self.growth.pool.bytes + self.other_bytes
 
 
 @functools.cache
@@ -42,7 +75,7 @@ def _free_ram(target: str, config: bytes, task: str) -> tuple[str, int]:
         return read(_MACHINE), host.memory(read=read).available_bytes
 
 
-def _automatic_budgets(used_tasks: Sequence[str], session: Session | None) -> dict[str, int]:
+def _shares_of_ram(used_tasks: Sequence[str], session: Session | None) -> dict[str, int]:
     target, config = (session[0], session[1].SerializeToString()) if session and session[0] else ("", b"")
     free = {task: _free_ram(target, config, task) for task in used_tasks}
     sharing = Counter(machine for machine, _ in free.values())
@@ -61,21 +94,38 @@ class Hosts:
 
     @classmethod
     def of(
-        cls, step: Step, cards: Sequence[Card], used: Sequence[int], given: int | None, session: Session | None
+        cls,
+        step: Step,
+        cards: Sequence[Card],
+        used: Sequence[int],
+        given: int | None,
+        session: Session | None,
+        masters: Collection[str] = (),
     ) -> Hosts:
-        """`given` is the user's budget for each process."""
+        """`given` is the user's budget for each process. `masters` get no memory beside a plan."""
         task_of = {card: tasks.task_of(cards[card].name) for card in used}
-        used_tasks = sorted(set(task_of.values()))
-        budgets = dict.fromkeys(used_tasks, given) if given else _automatic_budgets(used_tasks, session)
-        on_host, in_all = Counter[str](), Counter[str]()
-        for variable in step.source.get_collection(tf.GraphKeys.GLOBAL_VARIABLES):
-            if variable.dtype.base_dtype.is_floating and (node := step.variables.get(variable.name.partition(":")[0])):
-                task = tasks.task_of(node.device) or tasks.task_of(cards[0].name)
-                size_bytes = (variable.shape.num_elements() or 0) * variable.dtype.base_dtype.size
-                in_all[task] += size_bytes
-                on_host[task] += size_bytes * ("CPU" in node.device)
-        names = {task: f" in {task}" if session and session[0] else "" for task in used_tasks}
-        return cls(task_of, {t: HostMemory(budgets[t], not given, on_host[t], in_all[t], names[t]) for t in used_tasks})
+        used_tasks, is_remote = sorted(set(task_of.values())), bool(session and session[0])
+        free = {} if given else _shares_of_ram(used_tasks, session)
+        to_come = _SESSION_BYTES + _NODE_BYTES * step.source.version
+        memory = {}
+        for task in used_tasks:
+            own = [
+                n for n in step.variables.values() if (tasks.task_of(n.device) or tasks.task_of(cards[0].name)) == task
+            ]
+            hosted = [node for node in own if "CPU" in node.device and node.name not in masters]
+            memory[task] = HostMemory(
+                given or max(0, free[task] - to_come),
+                not given,
+                Pool() if is_remote else pinned_pool.as_it_is(session.config if session else None),
+                psutil.Process().memory_info().rss + to_come,
+                tuple(bytes_of(node) for node in hosted if node.op != "VarHandleOp"),
+                sum(bytes_of(node) for node in hosted if node.op == "VarHandleOp"),
+                tuple(bytes_of(node) for node in own if node.name not in masters),
+                sum(bytes_of(node) for node in own if node.name in masters),
+                any(cards[card].is_emulated for card in used),
+                f" in {task}" if is_remote else "",
+            )
+        return cls(task_of, memory)
 
     @property
     def budget_bytes(self) -> int:
@@ -87,53 +137,93 @@ class Hosts:
         task = self.task_of[card]
         return self.memory[task].room_bytes / list(self.task_of.values()).count(task)
 
-    def require(self, planned_bytes: Mapping[int, int]) -> None:
-        """Takes what each card's plan keeps on the host. Raises DoesNotFitError."""
-        for task, own in self.memory.items():
-            own.require(sum(size for card, size in planned_bytes.items() if self.task_of[card] == task))
+    def require(self, uses: Mapping[int, Use]) -> list[Need]:
+        """Returns each process's. Raises DoesNotFitError."""
+        return [
+            own.require([use for card, use in uses.items() if self.task_of[card] == task])
+            for task, own in self.memory.items()
+        ]
 
 
 @dataclass(frozen=True)
 class HostMemory:
-    """One process's. `variable_bytes` are the variables that the model itself keeps on the host."""
+    """One process's.
+
+    Attributes:
+        budget_bytes: For its Need. If it `is_automatic`, it is what RAM and the cgroup leave, beside the process.
+        process_bytes: What it takes with no tensors at all.
+        pinned: The sizes of the model's own ref variables on the host. `pageable_bytes` are its others there.
+        variables: The sizes of all but Mesh TF's masters.
+        has_software_cards: Their memory is the host's too.
+    """
 
     budget_bytes: int
     is_automatic: bool
-    variable_bytes: int
-    checkpoint_bytes: int
+    pool: Pool
+    process_bytes: int
+    pinned: tuple[int, ...]
+    pageable_bytes: int
+    variables: tuple[int, ...]
+    master_bytes: int
+    has_software_cards: bool
     where: str = ""
 
-    def needed_bytes(self, planned_bytes: int) -> int:
-        """All that the host must have, if a plan keeps `planned_bytes` there."""
-        regions = math.ceil(math.log2((self.variable_bytes + planned_bytes) / _FIRST_REGION_BYTES + 1))
-        return _FIRST_REGION_BYTES * (2**regions - 1) + self.checkpoint_bytes
+    def on_a_machine_with(self, ram_bytes: int) -> HostMemory:
+        return dataclasses.replace(self, budget_bytes=max(0, ram_bytes - self.process_bytes), is_automatic=True)
+
+    def as_in_stock(self) -> HostMemory:
+        """With no plan the masters are real, and a checkpoint is one more copy of the variables."""
+        return dataclasses.replace(self, pageable_bytes=self.pageable_bytes + self.master_bytes + sum(self.variables))
+
+    @property
+    def _passing_bytes(self) -> int:
+        """While a variable is made or restored, or a piece of a checkpoint is put together from slices."""
+        largest = max(self.variables, default=0)
+        return max(largest, min(self.master_bytes, checkpoints.piece_bytes(self.master_bytes)))
 
     @property
     def room_bytes(self) -> int:
-        """The most that a plan may keep on the host."""
-        regions = int(math.log2(max(0, self.budget_bytes - self.checkpoint_bytes) / _FIRST_REGION_BYTES + 1))
-        pinned_bytes = min(_FIRST_REGION_BYTES * (2**regions - 1), (ranks.setting(_PINNED_LIMIT) or 1 << 17) * MIB)
-        return max(0, pinned_bytes - self.variable_bytes)
+        """About the most that a plan may keep on the host."""
+        pool_bytes = min(self.budget_bytes - self.pageable_bytes - self._passing_bytes, self.pool.limit_bytes)
+        return max(0, int(_PACKED_SHARE * pool_bytes) - sum(self.pinned))
 
-    def require(self, planned_bytes: int) -> None:
-        if planned_bytes <= self.room_bytes:
-            return
-        needed = self.needed_bytes(planned_bytes)
-        own = f" and the model's own {format_size(self.variable_bytes)} of host variables" * bool(self.variable_bytes)
-        parts = (
-            f"It puts {format_size(planned_bytes)}{own} in a pinned pool that grows by doubling, "
-            f"and a checkpoint takes {format_size(self.checkpoint_bytes)}"
-        )
-        fix = gin_flag("SwapConfig.host_budget", size_to_paste(needed))
-        if needed <= self.budget_bytes:
-            fix = f"Raise the limit on pinned memory: export {_PINNED_LIMIT}={needed // MIB + 1}"
+    def need(self, uses: Sequence[Use]) -> Need:
+        kept = [*self.pinned, *(size for use in uses for size in use.state)]
+        on_card = sorted((Counter(self.variables) - Counter(kept)).elements(), reverse=True)
+        most, saved = checkpoints.piece_bytes(sum(self.variables)), list[Stay]()
+        while on_card and (not saved or on_card[0] <= most):  # The card's share of a piece of a checkpoint.
+            most -= on_card[0]
+            saved.append(Stay(-0.5, -0.25, on_card.pop(0)))
+        stays = [*(Stay(-1, 2, size) for size in kept), *saved, *(own for use in uses for own in use.stays)]
+        other_bytes = self.pageable_bytes + max(self._passing_bytes, sum(use.work_bytes for use in uses))
+        if self.has_software_cards and self.is_automatic:
+            other_bytes += sum(use.card_bytes for use in uses)
+        return Need(pinned.growth(self.pool, [own for own in stays if own.bytes]), other_bytes)
+
+    def resident_bytes(self, uses: Sequence[Use]) -> int:
+        """The whole process at its peak."""
+        is_counted = self.is_automatic or not self.has_software_cards
+        return self.process_bytes + self.need(uses).bytes + (0 if is_counted else sum(use.card_bytes for use in uses))
+
+    def require(self, uses: Sequence[Use]) -> Need:
+        need = self.need(uses)
+        pool = need.growth.pool
+        if need.bytes <= self.budget_bytes and pool.bytes <= pool.limit_bytes:
+            return need
+        unlimited = dataclasses.replace(self, pool=self.pool._replace(limit_bytes=1 << 60)).need(uses)
+        needed_bytes, had_bytes = max(need.bytes, unlimited.bytes), self.budget_bytes
+        fix = gin_flag("SwapConfig.host_budget", size_to_paste(needed_bytes))
+        if need.bytes <= self.budget_bytes:
+            needed_bytes, had_bytes = unlimited.growth.pool.bytes, pool.limit_bytes
+            fix = f"Raise the limit on pinned memory to {needed_bytes // MIB + 1} MiB. {pinned_pool.HOW_IT_IS_SET}"
         elif self.is_automatic:
             fix = f"Free that much RAM, or use a larger card or a smaller microbatch. If it is there after all: {fix}"
         else:
             fix = f"Use a larger card or a smaller microbatch, or allow more: {fix}"
         raise DoesNotFitError(
-            f"The plan needs {format_size(needed)} of host memory{self.where}, "
-            f"and has {format_size(self.budget_bytes)}. {parts}.",
+            f"The plan needs {format_size(needed_bytes)} of host memory{self.where}, and has {format_size(had_bytes)}. "
+            f"Of that, {format_size(unlimited.growth.pool.bytes)} are pinned. "
+            f"The process itself takes {format_size(self.process_bytes)} more.",
             fix,
             code="host_does_not_fit",
         )

@@ -7,6 +7,8 @@ import copy
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
+from mtflms.planner.nursery import UNSPLIT_SHARE
+
 _FOLDED_BYTES = 4096
 
 
@@ -27,7 +29,7 @@ def with_exact_chunks(config: tf.ConfigProto) -> tf.ConfigProto:
     config = copy.deepcopy(config)
     if not config.gpu_options.experimental.internal_fragmentation_fraction:
         # Never so little that it rounds to no bytes: the allocator would split off empty chunks, and crash.
-        config.gpu_options.experimental.internal_fragmentation_fraction = 1e-5
+        config.gpu_options.experimental.internal_fragmentation_fraction = UNSPLIT_SHARE
     return config
 
 

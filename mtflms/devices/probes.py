@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 import tensorflow.compat.v1 as tf
 
+from mtflms.devices import pinned_pool
 from mtflms.devices.options import OwnGraph
 from mtflms.graph.op_types import TO_CARD, TO_HOST
 from mtflms.planner.costs import Link, Roofline
@@ -29,8 +30,8 @@ _PIECES = 64
 
 
 @contextlib.contextmanager
-def _bench(target: str, config: tf.ConfigProto) -> Iterator[Callable[[Fetch], float]]:
-    """Yields a function that times an op of a scratch graph, in which nothing is optimized away."""
+def scratch_session(target: str, config: tf.ConfigProto) -> Iterator[tf.Session]:
+    """Its graph is the default one meanwhile, and nothing in it is optimized away."""
     config = copy.deepcopy(config)
     config.allow_soft_placement, config.log_device_placement, config.isolate_session_state = True, False, True
     config.graph_options.Clear()
@@ -38,6 +39,13 @@ def _bench(target: str, config: tf.ConfigProto) -> Iterator[Callable[[Fetch], fl
     config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
     config.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.OFF
     with OwnGraph().as_default() as graph, tf.Session(target, graph, config) as session:
+        yield session
+
+
+@contextlib.contextmanager
+def _bench(target: str, config: tf.ConfigProto) -> Iterator[Callable[[Fetch], float]]:
+    """Yields a function that times an op of a scratch graph."""
+    with scratch_session(target, config) as session:
 
         def seconds(op: Fetch) -> float:
             times = []
@@ -151,6 +159,7 @@ def measure_link(target: str, config: tf.ConfigProto, cards: Sequence[str], room
             sent = [_copy(TO_HOST, source) for source in sources]
             returned = [_copy(TO_CARD, tensor) for tensor in sent]
             base, out = (seconds([tensor.op for tensor in tensors]) for tensors in (sources, sent))
+            pinned_pool.note([size_bytes] * len(cards) * (not target))
             growth = min(8 * _LONG_ENOUGH_SECONDS / max(out - base, 1e-6), 16, room_bytes / 3 / size_bytes)
             if growth < 2:
                 break

@@ -88,16 +88,19 @@ def require_pinned(config: tf.ConfigProto) -> None:
         )
 
 
-def costs_of(cards: Sequence[Card], link_speed: float | None, session: Session | None, room_bytes: int) -> list[Costs]:
+def costs_of(
+    cards: Sequence[Card], link_speed: float | None, session: Session | None, room_bytes: int, pinned_bytes: int = 0
+) -> list[Costs]:
     """Each card's costs with this rank's share of the link. A `link_speed` that the user gives is that share already.
 
-    With no `session` the cards may not be opened, and their costs are assumed.
+    With no `session` the cards may not be opened, and their costs are assumed. The probes stay within
+    `room_bytes`, and that of the link within `pinned_bytes` too.
     """
     ranks, link = place().local_size, Link(link_speed, link_speed, "configured") if link_speed else ASSUMED_LINK
     costs = [Costs(ASSUMED_ROOFLINE, link)] * len(cards)
     if session:
         with _in_turn() if ranks > 1 else contextlib.nullcontext():
-            link = link if link_speed else calibration.link_of(cards, *session, room_bytes)
+            link = link if link_speed else calibration.link_of(cards, *session, pinned_bytes or room_bytes)
             costs = [Costs(calibration.roofline_of(card, *session, room_bytes), link) for card in cards]
     shared = []
     for card, own in zip(cards, costs, strict=True):

@@ -13,7 +13,6 @@ from mtflms.graph.capture.fetches import Fetches, find_update
 from mtflms.graph.ibm_options import Limits
 from mtflms.pipeline.model_facts import ModelFacts
 from mtflms.report.scalars import scalars
-from mtflms.runtime import measuring
 from mtflms.runtime.job import Job
 
 Folder = str | os.PathLike[str] | None
@@ -71,10 +70,6 @@ class JobHook(tf.train.SessionRunHook):
             writer.add_summary(tf.Summary(value=values), run_context.session.run(tf.train.get_global_step()))
             writer.flush()
             self._summary_dir = None
-
-    def end(self, session: tf.Session) -> None:
-        if self._speaks and self._job.model.mode == "train" and self._job.latest:
-            measuring.check_room(self._job.latest)
 
 
 class SwapHook(JobHook):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Collection, Sequence
@@ -13,23 +14,24 @@ import tensorflow.compat.v1 as tf
 from mtflms.devices import cards, options
 from mtflms.devices.cards import Session
 from mtflms.frontends import strategies
+from mtflms.frontends.mesh.masters import Masters
 from mtflms.frontends.partial_runs import PartialRun
 from mtflms.graph.capture.fetches import Fetches
 from mtflms.graph.capture.session_graph import SessionGraph, feed_name, holds_state
 from mtflms.graph.nodes import Node, needed_by, producer
-from mtflms.graph.op_types import BATCH_SOURCES, is_pure, written_inputs
-from mtflms.graph.passes import transfers
+from mtflms.graph.op_types import ASSIGNS, BATCH_SOURCES, is_pure, written_inputs
+from mtflms.graph.passes import checkpoints
 from mtflms.graph.step import Step
 from mtflms.graph.variables import bytes_of, variable_of
 from mtflms.pipeline import reading
-from mtflms.pipeline.prepare import Preparation
+from mtflms.pipeline.prepare import Beside, Preparation
 from mtflms.planner.state import LEAST_BYTES
 from mtflms.runtime import journal, recovery
 from mtflms.runtime.early_places import EarlyPlaces, budget_of
 from mtflms.runtime.job import Job
 from mtflms.runtime.own_session import Fed, Graft, OwnSession, run_plainly
 from mtflms.runtime.plan import Plan, Question, collector_paused, make_plan
-from mtflms.runtime.runner import Run, Runner
+from mtflms.runtime.runner import Run, Runner, StockRun
 
 
 def declare(job: Job, session: Session | None) -> Plan:
@@ -65,10 +67,16 @@ class _Kind:
     is_step: bool
     unplanned: Graft | None = None
 
+    @functools.cached_property
+    def takes(self) -> list[str]:
+        """The ops that take a batch."""
+        inside = (name for name, node in self.run.step.running.items() if node.op.startswith(BATCH_SOURCES))
+        return list(dict.fromkeys([*inside, *(tensor.op.name for tensor in self.pulled)]))
+
 
 def _updates(step: Step, on_host: Collection[str]) -> bool:
     """Whether it changes a variable on the host in place, as a run does that only applies accumulated gradients."""
-    writers = (node for node in step.nodes.values() if on_host and node.op not in ("Assign", "AssignVariableOp"))
+    writers = (node for node in step.nodes.values() if on_host and node.op not in ASSIGNS)
     variables = (variable_of(step.nodes, node.inputs[at]) for node in writers for at in written_inputs(node.op))
     return any(variable and variable.output() in on_host for variable in variables)
 
@@ -80,6 +88,7 @@ class SessionRuns:
         self._job, self._graph, self._session, self.own = job, graph, session, own
         self._kinds: dict[tuple[object, ...], _Kind] = {}
         self._lock = threading.RLock()
+        self._has_trained = False
         self.partial: dict[str, PartialRun] = {}
         # The session's variables are where this plan wants them, whatever is planned for the graph later.
         self._declared = job.declared
@@ -96,6 +105,12 @@ class SessionRuns:
     @functools.cached_property
     def _copy(self) -> SessionGraph:
         return self._job.copy_of(self._graph, self._preparation.cards)
+
+    @functools.cached_property
+    def _masters(self) -> Masters:
+        """In a cluster, other sessions look for them."""
+        has_plan = self.own and self._declared and self._declared.proven and not self._session.target
+        return Masters(self._copy, self._job.model.lowering if has_plan else None)
 
     @functools.cached_property
     def _runner(self) -> Runner:
@@ -117,11 +132,21 @@ class SessionRuns:
             return run_plainly(session, targets, results, fed, options, metadata)
         kind = self._kind_of(targets, results, [tensor for tensor, _ in fed], is_wanted)
         if kind.pulled:
-            batch = self.run(session, [], kind.pulled, fed, options, None)
+            pull = self._kind_of([], kind.pulled, [tensor for tensor, _ in fed], is_wanted)
+            batch = self._run(pull, fed, functools.partial(run_plainly, session, [], kind.pulled, fed), options, None)
             fed = [*fed, *zip(kind.pulled, map(np.asarray, batch), strict=True)]
+        found = self._run(kind, fed, functools.partial(run_plainly, session, targets, results, fed), options, metadata)
+        self._job.batches.update(kind.takes)
+        return found
+
+    def _run(
+        self, kind: _Kind, fed: Fed, stock: StockRun, options: tf.RunOptions | None, metadata: tf.RunMetadata | None
+    ) -> list[np.ndarray]:
         values = {feed_name(tensor): value for tensor, value in fed}
-        stock = functools.partial(run_plainly, session, targets, results, fed)
         if kind.is_step:
+            if not self._has_trained and kind.run.step.mode == "train":
+                self._has_trained = True
+                self._forget_kinds_with_masters()
             return self._runner.run(kind.run, values, None if self.own else stock, options, metadata)
         try:
             return (
@@ -148,6 +173,7 @@ class SessionRuns:
         self, targets: Sequence[tf.Operation], results: Sequence[tf.Tensor], feeds: Sequence[tf.Tensor], is_wanted: bool
     ) -> _Kind:
         run, declared = self._as_run(self._copy.capture(targets, results, feeds)), self._declared
+        self._keep_masters_for(run.step)
         if is_wanted and self._runner.has_a_plan_for(run):
             return _Kind(run, (), True)
         is_declared = declared is not None and run.step.is_a_form_of(declared.question.step)
@@ -162,6 +188,18 @@ class SessionRuns:
         for finding in graft.findings if graft else ():
             journal.note(finding)
         return _Kind(run, (), False, graft)
+
+    def _keep_masters_for(self, step: Step) -> None:
+        if fills := self._masters.give_up(step, step.runs_a_model, self._has_trained):
+            assert self.own is not None
+            self._forget_kinds_with_masters()
+            filling = self._copy.capture(list(map(self._graph.get_operation_by_name, fills)), [], [])
+            with contextlib.suppress(tf.errors.FailedPreconditionError):  # They have no values yet.
+                self.own.install(self._without_a_plan(filling)).run(filling, {}, None, None)
+
+    def _forget_kinds_with_masters(self) -> None:
+        with self._lock:
+            self._kinds = {key: kind for key, kind in self._kinds.items() if not self._masters.are_in(kind.run.step)}
 
     def _as_run(self, step: Step) -> Run:
         return Run(step, on_host=self._host_state(step))
@@ -181,16 +219,21 @@ class SessionRuns:
         return frozenset(f"{name}:0" for name, is_on_host in self._is_on_host.items() if is_on_host)
 
     def _without_a_plan(self, step: Step) -> Step:
-        declared, host_state = self._declared, set(map(producer, self._host_state(step)))
-        if not (declared and (fitted := declared.decision.fitted)):
-            budgets = (budget_of(card, self._job.settings) or card.limit_bytes for card in self._preparation.cards)
-            step = transfers.first_values_on_host(step) if host_state else step
-            return self._preparation.without_a_plan(
-                step, host_state, min(budgets) // 2 if host_state else 0, bool(host_state)
-            )
-        rooms = {card: own.room.card_bytes for card, own in fitted.plan.cards.items()}
-        is_crowded = any(2 * fitted.plan.program.resident_bytes(card) > room for card, room in rooms.items())
-        return self._preparation.without_a_plan(step, host_state, min(rooms.values()), is_crowded)
+        beside = self._beside(set(map(producer, self._host_state(step))))
+        if beside:
+            step = self._masters.left_out_of(checkpoints.in_pieces(step))
+        return self._preparation.without_a_plan(step, beside)
+
+    def _beside(self, host_state: set[str]) -> Beside | None:
+        """A step that is not declared may come to need a plan, and its variables take up to half of the budget."""
+        if self._declared and (fitted := self._declared.decision.fitted):
+            rooms = {card: own.room.card_bytes for card, own in fitted.plan.cards.items()}
+            free_bytes = min(room - fitted.plan.program.resident_bytes(card) for card, room in rooms.items())
+            return Beside(host_state, min(rooms.values()), free_bytes)
+        if self._declared or not (self._job.settings.swaps and self._preparation.cards):
+            return None
+        half = min(budget_of(card, self._job.settings) or card.limit_bytes for card in self._preparation.cards) // 2
+        return Beside(host_state, half, half)
 
     def _open_batches(self, step: Step) -> list[tf.Tensor]:
         """Those that can be taken first. The step would again take one that it waits for, or do what that waits for."""

@@ -16,6 +16,7 @@ def names(text: str) -> frozenset[str]:
 
 VARIABLES = names("Variable VariableV2 VarHandleOp")
 PLACEHOLDERS = names("Placeholder PlaceholderWithDefault")
+ASSIGNS = names("Assign AssignVariableOp")
 SWITCHES = names("Switch RefSwitch _SwitchN")
 MERGES = names("Merge RefMerge")
 ENTERS = names("Enter RefEnter")

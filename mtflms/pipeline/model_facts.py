@@ -1,4 +1,4 @@
-"""What an Estimator's spec, and the Mesh TF lowering inside it, say about a model. Only names and advice rest on it."""
+"""What an Estimator's spec, and the Mesh TF lowering inside it, say about a model. No plan rests on it."""
 
 from __future__ import annotations
 
@@ -38,6 +38,13 @@ class ModelFacts:
     def is_mesh(self) -> bool:
         """Whether Gin's `utils.run` bindings shape this model."""
         return self.lowering is not None and "mesh_tensorflow.transformer.utils" in sys.modules
+
+    @property
+    def masters(self) -> frozenset[str]:
+        """The variables that only mirror their slices. See Note [Masters]."""
+        laid_out = self.lowering.variables.items() if self.lowering else ()
+        mirrored = (variable for variable, own in laid_out if not getattr(own, "slice_is_master", True))
+        return frozenset(name for own in mirrored for name in getattr(own, "original_names", [own.name]))
 
     @property
     def lengths(self) -> dict[str, int]:

@@ -9,7 +9,9 @@ from typing import Literal
 
 from mtflms.config import SwapConfig
 from mtflms.devices.cards import Card
-from mtflms.planner import early_places, fit
+from mtflms.devices.host_memory import Use
+from mtflms.planner import early_places, fit, pinned
+from mtflms.planner.allocator import Pool
 from mtflms.planner.costs import ASSUMED_ROOFLINE, Costs, Roofline
 from mtflms.planner.estimates import stock_profile
 from mtflms.planner.planner import NoRoomError
@@ -30,6 +32,7 @@ class Hardware:
         costs: Measuring takes time, so it is asked only if the step needs a plan.
         host_room_bytes: The most that a card's plan may keep on its host.
         is_unsure: Whether the sizes of the model's own tensors are guesses so far.
+        stock_unsplit_bytes: As in a Pool. It too is measured.
     """
 
     cards: Mapping[int, Card]
@@ -37,6 +40,7 @@ class Hardware:
     host_room_bytes: Callable[[int], float]
     margin_share: float = fit.MARGIN_SHARE
     is_unsure: bool = False
+    stock_unsplit_bytes: Callable[[int], int] = lambda number: 0
 
     def budgets(self, swap: SwapConfig | None) -> dict[int, int]:
         return {number: budget_bytes(card, swap) for number, card in self.cards.items()}
@@ -44,9 +48,13 @@ class Hardware:
     def rooms(self, swap: SwapConfig) -> dict[int, Room]:
         budgets = zip(self.budgets(swap).items(), self.costs(), strict=True)
         return {
-            n: Room(budget, costs, swap.recompute, self.host_room_bytes(n), self.is_unsure)
+            n: Room(budget, costs, swap.recompute, self.host_room_bytes(n), self.is_unsure, self._pool(n, budget))
             for (n, budget), costs in budgets
         }
+
+    def _pool(self, number: int, budget_bytes: int) -> Pool:
+        card = self.cards[number]
+        return Pool(max(0, card.limit_bytes - card.taken_bytes - budget_bytes), self.stock_unsplit_bytes(number))
 
 
 @dataclass(frozen=True)
@@ -61,11 +69,10 @@ class Decision:
         pieces = self.fitted.on_host if self.fitted else ()
         return frozenset(program.tensors[piece.key].name for piece in pieces if piece.kind == "variable")
 
-    def host_bytes(self, card: int) -> int:
-        if self.fitted is None:
-            return 0
-        plan = self.fitted.plan
-        return fit.bytes_of(self.fitted.on_host, card) + plan.host_bytes(card) + _host_work_bytes(plan.program)
+    def host_use(self, card: int) -> Use:
+        assert self.fitted is not None
+        plan, state = self.fitted.plan, [piece.bytes for piece in self.fitted.on_host if piece.card == card]
+        return Use(state, pinned.stays_of(plan, card), _host_work_bytes(plan.program), plan.cards[card].peak_bytes)
 
 
 def _host_work_bytes(program: Program) -> int:

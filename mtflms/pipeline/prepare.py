@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
@@ -21,11 +22,25 @@ from mtflms.graph.passes import (
     optionals,
     seeded,
     transfers,
+    turns,
 )
 from mtflms.graph.placer import Groups, place, with_optionals_beside_their_lists, with_variables_on_host
 from mtflms.graph.read import shapes
 from mtflms.graph.step import Step
 from mtflms.pipeline import proof
+
+
+class Beside(NamedTuple):
+    """What the other runs of a session must know of its planned step.
+
+    Attributes:
+        host_state: The variables that live on the host.
+        room_bytes: The smallest card's. `free_bytes` is what the variables leave of it.
+    """
+
+    host_state: Collection[str]
+    room_bytes: int
+    free_bytes: int
 
 
 @dataclass(frozen=True)
@@ -58,17 +73,16 @@ class Preparation:
         step = fetched_writers.cover(proof.after_passes(flat, step))
         return with_optionals_beside_their_lists(self._optimized(self._placed(step)))
 
-    def without_a_plan(
-        self, step: Step, host_state: Collection[str] = (), room_bytes: int = 0, is_crowded: bool = False
-    ) -> Step:
-        """For a run with no plan. Beside a planned step, it has `room_bytes`, and finds `host_state` on the host."""
+    def without_a_plan(self, step: Step, beside: Beside | None = None) -> Step:
+        """For a run with no plan, which may be `beside` a step that has one."""
         step = transfers.broadcast_on_host(self._flat(step, keeps_xla=True))
-        if room_bytes:
-            step = transfers.keep_off_the_cards(with_variables_on_host(step, host_state), host_state, room_bytes)
+        if beside:
+            step = with_variables_on_host(transfers.first_values_on_host(step, beside.free_bytes), beside.host_state)
+            step = transfers.keep_off_the_cards(step, beside.host_state, beside.room_bytes)
         step = self._placed(step) if step.runs_a_model else place(step, self.names, None)
         step = optimize.optimize(step, self.config, self._capabilities)
         step = step if step.runs_a_model else transfers.constants_on_host(step)
-        return transfers.pin_state(transfers.one_at_a_time(step) if is_crowded else step, host_state)
+        return turns.one_at_a_time(transfers.pin_state(step), beside.host_state) if beside else step
 
     def on_host(self, step: Step, variables: Collection[str]) -> Step:
         """For variables that live there, and that this step cannot stream: what uses them runs there too."""

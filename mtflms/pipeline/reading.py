@@ -47,6 +47,9 @@ class Read(NamedTuple):
     def for_inputs(self, known: Mapping[str, Shape]) -> Read:
         return Read.of(dataclasses.replace(self.context, specs=_specs(self.context.step, known)))
 
+    def with_copying(self, op_types: frozenset[str]) -> Read:
+        return Read.of(dataclasses.replace(self.context, copying=op_types)) if op_types else self
+
     @property
     def has_unsized_products(self) -> bool:
         unsized = set(self.context.unsized)

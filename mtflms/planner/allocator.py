@@ -1,30 +1,50 @@
-"""Replays a Schedule on a model of TensorFlow's best-fit allocator, to find where free memory is in too many pieces.
+"""Replays a Schedule on a model of a card's allocator, to find where free memory is in too many pieces.
 
-Note [Fragmentation]: edges bound the bytes in use, but a tensor needs its bytes in one piece. The pieces depend on
-things that no plan fixes: when a copy ends, and which kernels reuse an input. So a plan keeps headroom beside each
-large request, and is replayed under several guesses at those things before it is used.
+Note [Fragmentation]: edges bound the bytes in use, but a tensor needs its bytes in one piece. A plan fixes the order of
+its requests and frees (see Note [One order of requests]) and keeps small buffers apart (Note [Nursery]), so each step
+lays out its memory as the replay does. What stays unknown is just how much of the margin is free, and what a kernel
+does on a card that has not been tried. So a plan is replayed for each amount that makes a difference, and once with no
+margin and with kernels that differ.
 """
 
 from __future__ import annotations
 
-import bisect
 import random
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from mtflms.planner.arena import Arena, Block
+from mtflms.planner.nursery import UNSPLIT_SHARE
 from mtflms.planner.program import NONE
 from mtflms.planner.swaps import Schedule
 from mtflms.planner.timeline import Timeline
 
 HEADROOM_REQUESTS = 1.5
-_GUESSES = 4
-_UNSPLIT_BYTES = 128 << 20
+_HEADROOM_SHARE = 0.04
+_MOST_REPLAYS = 32
+_CONSTANTS, _SLOTS = 8, 8  # What may lie in the margin: each executor's constants and those that it folds, and crumbs.
 _UNBOUNDED = 1 << 60
 _COMMON_SHARE = 0.8
-_CRUMB_BYTES, _CRUMB_CHANCE, _CRUMB_STEPS = 256, 0.1, 40  # Stand-ins for the small buffers that no step lists.
-_CARRIED_BYTES = 1 << 16
+_OTHER_KERNELS = 0.1  # In the last replay, the share of the ops that do not write over an input after all.
+_MOST_TRIPS = 3
+
+
+class Pool(NamedTuple):
+    """How a card's allocator is set.
+
+    Attributes:
+        spare_bytes: What it has beyond the room that a plan may use.
+        stock_unsplit_bytes: As for an Arena, if TensorFlow's own options have opened the card.
+    """
+
+    spare_bytes: int = 0
+    stock_unsplit_bytes: int = 0
+
+    def unsplit_bytes(self, room_bytes: int) -> int:
+        return self.stock_unsplit_bytes or int(UNSPLIT_SHARE * (room_bytes + self.spare_bytes))
 
 
 def headroom(timeline: Timeline, card_bytes: int, requests: float = HEADROOM_REQUESTS) -> np.ndarray:
@@ -33,155 +53,106 @@ def headroom(timeline: Timeline, card_bytes: int, requests: float = HEADROOM_REQ
     largest = np.array([size[step.makes[0]] if step.makes else 0 for step in timeline.steps])
     ascending = np.sort(largest)
     common = ascending[np.searchsorted(np.cumsum(ascending), _COMMON_SHARE * ascending.sum())]
-    spare = np.maximum(largest // 2, int(requests * common)) + int(0.04 * (card_bytes - timeline.fixed_bytes))
+    spare = np.maximum(largest // 2, int(requests * common))
+    spare += int(_HEADROOM_SHARE * (card_bytes - timeline.fixed_bytes))
     # No hole that tensors leave can hold a workspace that dwarfs them all, so its room stays clear for the whole step.
     pieces = np.array([max(step.scratch, default=0) for step in timeline.steps])
     return spare + pieces.max() - pieces if pieces.max() > 2 * largest.max() else spare
 
 
-def failed_requests(schedule: Schedule, card_bytes: int) -> dict[int, int]:
+def failed_requests(schedule: Schedule, card_bytes: int, pool: Pool) -> dict[int, int]:
     """For the first replay that finds no piece large enough, the steps at which it does so and the bytes asked for."""
-    events = _Events(schedule)
+    replay, free_bytes = Replay(schedule), card_bytes - schedule.timeline.fixed_bytes
+    timeline, unsplit_bytes = schedule.timeline, pool.unsplit_bytes(card_bytes)
+    unsure_bytes = _CONSTANTS * timeline.constant_bytes + _SLOTS * timeline.nursery.slot_bytes
     failed: dict[int, int] = {}
-    for guess in range(_GUESSES):
-        arena = _Arena(int((card_bytes - schedule.timeline.fixed_bytes) * (1 - 0.004 * guess)), guess)
-        for position, size_bytes in events.replay(arena, guess):
-            failed[position] = max(size_bytes, failed.get(position, 0))
-        if failed:
-            break
+
+    def leeway(size_bytes: int, doubt: float = 0.0) -> int:
+        arena = Arena(unsplit_bytes).extend(size_bytes)
+        for position, _, asked_bytes, block in replay.requests(arena, doubt):
+            if block is None:
+                failed[position] = max(asked_bytes, failed.get(position, 0))
+        return arena.leeway_bytes
+
+    leeway(free_bytes, _OTHER_KERNELS)
+    spare_bytes, most_bytes = (
+        max(0, pool.spare_bytes - unsure_bytes),
+        pool.spare_bytes + _SLOTS * timeline.nursery.slot_bytes,
+    )
+    while not failed and spare_bytes <= most_bytes:
+        spare_bytes += max(leeway(free_bytes + spare_bytes), unsure_bytes // _MOST_REPLAYS, 1)
     return failed
 
 
-def needed_bytes(schedule: Schedule) -> int:
+def needed_bytes(schedule: Schedule, unsplit_bytes: int) -> int:
     """The highest address that any replay reaches when there is no limit."""
-    events, arenas = _Events(schedule), [_Arena(_UNBOUNDED, guess) for guess in range(_GUESSES)]
-    for guess, arena in enumerate(arenas):
-        assert not list(events.replay(arena, guess))
-    return max(int(schedule.usage.max()), schedule.timeline.fixed_bytes + max(arena.reached for arena in arenas))
+    replay, reached = Replay(schedule), 0
+    for doubt in (0.0, _OTHER_KERNELS, 1.0):
+        blocks = replay.requests(Arena(unsplit_bytes).extend(_UNBOUNDED), doubt)
+        reached = max(reached, max((block[1] for *_, block in blocks if block), default=0))
+    return max(int(schedule.usage.max()), schedule.timeline.fixed_bytes + reached)
 
 
-class _Arena:
-    def __init__(self, size_bytes: int, guess: int) -> None:
-        # Unless our options opened the card, a request gets the whole of a piece that is less than twice its size.
-        self.unsplit_bytes = 0 if guess == 2 else _UNSPLIT_BYTES
-        self.holes = [(size_bytes, 0)]  # By size and then by address, which is the order in which they are tried.
-        self.size_at, self.start_of = {0: size_bytes}, {size_bytes: 0}
-        self.reached = 0
-
-    def take(self, size_bytes: int) -> tuple[int, int] | None:
-        at = bisect.bisect_left(self.holes, (size_bytes, 0))
-        if at == len(self.holes):
-            return None
-        hole_bytes, start = self.holes.pop(at)
-        del self.size_at[start], self.start_of[start + hole_bytes]
-        if hole_bytes - size_bytes < min(size_bytes, self.unsplit_bytes):
-            size_bytes = hole_bytes
-        if hole_bytes > size_bytes:
-            self._add(start + size_bytes, start + hole_bytes)
-        self.reached = max(self.reached, start + size_bytes)
-        return start, start + size_bytes
-
-    def give(self, block: tuple[int, int] | None) -> None:
-        if block is None:
-            return
-        start, end = block
-        if start in self.start_of:
-            start = self._remove(self.start_of[start])[0]
-        if end in self.size_at:
-            end = self._remove(end)[1]
-        self._add(start, end)
-
-    def _add(self, start: int, end: int) -> None:
-        bisect.insort(self.holes, (end - start, start))
-        self.size_at[start], self.start_of[end] = end - start, start
-
-    def _remove(self, start: int) -> tuple[int, int]:
-        size_bytes = self.size_at.pop(start)
-        del self.start_of[start + size_bytes], self.holes[bisect.bisect_left(self.holes, (size_bytes, start))]
-        return start, start + size_bytes
-
-
-class _Events:
-    """When each value of each buffer is last touched, and when it is loaded."""
+class Replay:
+    """The requests and frees of a Schedule, in their order."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self.timeline = schedule.timeline
-        loads: dict[int, list[int]] = defaultdict(list)
-        self.dying: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Buffers, each with its fence or NONE.
+        self._timeline, steps = schedule.timeline, schedule.timeline.steps
+        self._loads: dict[int, list[int]] = defaultdict(list)
+        self._dying: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Buffers, each with its fence or NONE.
         first_uses = {(load.buffer, load.use) for load in schedule.loads}
-        fences = {(send.buffer, send.made): send.fence for send in schedule.sends}
+        fences = {(s.buffer, s.made): len(steps) if s.fence == NONE else s.fence for s in schedule.sends}
         for load in schedule.loads:
-            loads[load.start].append(load.buffer)
+            self._loads[load.start].append(load.buffer)
         alive: dict[int, tuple[int, int]] = {}
-        for position, step in enumerate(self.timeline.steps):
+        for position, step in enumerate(steps):
             new = step.makes + step.arrives
             for buffer in new + step.reads + step.holds:
-                if (
-                    buffer in alive
-                    and alive[buffer][0] < position
-                    and (buffer in new or (buffer, position) in first_uses)
-                ):
-                    last, fence = alive.pop(buffer)
-                    self.dying[last].append((buffer, fence))
-                fence = alive[buffer][1] if buffer in alive else NONE
-                if (buffer, position) in fences:
-                    fence = (
-                        len(self.timeline.steps) - 1 if fences[buffer, position] == NONE else fences[buffer, position]
-                    )
-                alive[buffer] = (position, fence)
+                last, fence = alive.get(buffer, (position, NONE))
+                if last < position and (buffer in new or (buffer, position) in first_uses):
+                    self._dying[last].append((buffer, fence))
+                    fence = NONE
+                alive[buffer] = (position, fences.get((buffer, position), fence))
         for buffer, (last, fence) in alive.items():
-            self.dying[last].append((buffer, fence))
-        size = self.timeline.size
-        self.requests = [
-            (*loads.get(at, ()), *step.arrives, *step.makes) for at, step in enumerate(self.timeline.steps)
-        ]
-        self.twins = {  # The input that a step may write over.
-            position: buffer
-            for position, dying in self.dying.items()
-            if (step := self.timeline.steps[position]).in_place and step.makes
-            for buffer, fence in reversed(dying)
-            if fence == NONE and buffer in step.reads and size[buffer] == size[step.makes[0]]
-        }
+            self._dying[last].append((buffer, fence))
 
-    def replay(self, arena: _Arena, guess: int) -> Iterator[tuple[int, int]]:
-        """Yields each request that fails. What the first pass ends with, a loop's second pass starts with."""
-        steps, size = self.timeline.steps, self.timeline.size
-        chance = random.Random(guess)
-        carried: dict[int, list[tuple[int, int] | None]] = defaultdict(list)
-        for _ in range(2 if sum(size[buffer] for buffer in steps[-1].holds) > _CARRIED_BYTES else 1):
-            blocks: dict[int, tuple[int, int] | None] = {}
-            released: dict[int, list[tuple[int, int] | None]] = defaultdict(list)
+    def requests(self, arena: Arena, doubt: float = 0.0) -> Iterator[tuple[int, int, int, Block | None]]:
+        """Yields each one's step, buffer or NONE, size and block. What one trip of a loop ends with, the next has."""
+        steps, size, chance = self._timeline.steps, self._timeline.size, random.Random(0)
+        carried: dict[int, list[Block | None]] = defaultdict(list)
+        for _ in range(_MOST_TRIPS if steps[0].arrives and steps[-1].holds else 1):
+            blocks: dict[int, Block | None] = {}
+            fenced: dict[int, list[Block | None]] = defaultdict(list)
             for position, step in enumerate(steps):
-                for block in released.pop(position, ()):
+                for block in fenced.pop(position, ()):
                     arena.give(block)
-                if guess and chance.random() < _CRUMB_CHANCE:
-                    released[min(position + chance.randint(1, _CRUMB_STEPS), len(steps))].append(
-                        arena.take(_CRUMB_BYTES)
+                dying, kept = self._dying.get(position, ()), NONE
+                if step.overwrites and step.makes and chance.random() >= doubt:
+                    free = (own for own in step.overwrites if (own, NONE) in dying and own not in step.holds)
+                    kept = next(free, NONE)
+                own = [(buffer, size[buffer]) for buffer in step.makes[kept != NONE :]]
+                scratch = [(NONE, piece) for piece in ((step.workspace_bytes,) if step.is_loop else step.scratch)]
+                scratch = [piece for piece in scratch if piece[1] > self._timeline.nursery.slot_bytes]
+                coming = [(buffer, size[buffer]) for buffer in (*self._loads.get(position, ()), *step.arrives)]
+                temporaries = []
+                for buffer, size_bytes in coming + (scratch + own if step.takes_scratch_first else own + scratch):
+                    block = (
+                        carried[size_bytes].pop() if not position and carried[size_bytes] else arena.take(size_bytes)
                     )
-                dying = self.dying.get(position, ())
-                twin = self.twins.get(position)
-                for buffer in self.requests[position]:
-                    if twin is not None and buffer == step.makes[0] and (guess == 0 or chance.random() < 0.9):
-                        blocks[buffer] = blocks.pop(twin, None)
-                    elif position == 0 and carried[size[buffer]]:
-                        blocks[buffer] = carried[size[buffer]].pop()
+                    if buffer == NONE:
+                        temporaries.append(block)
                     else:
-                        blocks[buffer] = arena.take(size[buffer])
-                        if blocks[buffer] is None:
-                            yield position, size[buffer]
-                if step.scratch:
-                    pieces = [arena.take(piece) for piece in step.scratch]
-                    if None in pieces:
-                        yield position, step.scratch[pieces.index(None)]
-                    for block in pieces:
-                        arena.give(block)
+                        blocks[buffer] = block
+                    yield position, buffer, size_bytes, block
+                if kept != NONE:
+                    blocks[step.makes[0]] = blocks.pop(kept, None)
+                for block in temporaries:
+                    arena.give(block)
                 for buffer, fence in dying:
                     block = blocks.pop(buffer, None)
                     if position == len(steps) - 1:
                         carried[size[buffer]].append(block)
-                    elif fence > position + 1 and guess % 2:
-                        released[chance.randint(position + 1, fence) if guess > 1 else fence].append(block)
                     else:
-                        arena.give(block)
-            for block in released[len(steps)]:
+                        fenced[max(fence, position + 1)].append(block)
+            for block in fenced[len(steps)]:
                 arena.give(block)

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mtflms.planner.recompute import Cuts, activation_peak
+from mtflms.planner.recompute import Cuts
 from mtflms.planner.search import Room
 from mtflms.planner.swaps import Gaps
-from mtflms.planner.timeline import Timeline
+from mtflms.planner.timeline import Timeline, activation_peak
 
 _PRICES = 10
 

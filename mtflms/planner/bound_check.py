@@ -7,12 +7,13 @@ as the scale on which to measure lifetimes.
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mtflms.planner.program import NONE, Program
+from mtflms.planner.program import LOAD, NONE, Program
 
 
 class BrokenPlanError(Exception):
@@ -47,12 +48,14 @@ def peak_bytes(program: Program, chains: Chains, card: int) -> int:
 
     change = np.zeros(end + 2, dtype=np.int64)
     freed = {owner[result]: end for result in program.results}
+    users = Counter(freed.keys())  # How many hold each buffer in its last tick.
     for index, op in enumerate(ops):
         taken_over = {op.inputs[position] for position in op.loop.carried} if op.loop and index in tick else ()
         for tensor in itertools.chain(op.inputs, op.outputs):
             until = last_tick[index] - (tensor in taken_over)
             if until > freed.get(owner[tensor], -1):
-                freed[owner[tensor]] = until
+                freed[owner[tensor]], users[owner[tensor]] = until, 0
+            users[owner[tensor]] += until == freed[owner[tensor]]
         extra = op.workspace_bytes if op.card == card else 0
         if op.loop:
             outputs = [tensors[tensor] for tensor in op.outputs]
@@ -61,6 +64,10 @@ def peak_bytes(program: Program, chains: Chains, card: int) -> int:
         if extra:
             change[first_tick[index]] += extra
             change[last_tick[index] + 1] -= extra
+    for index in tick:  # A load is no other tensor's memory, so its last reader surely writes over it.
+        loads = [own for own in program.overwritten_by(ops[index]) if ops[tensors[own].op].type == LOAD]
+        for buffer in [own for own in loads if freed[own] == tick[index] and users[own] == 1][:1]:
+            freed[buffer] -= 1
     spans = [
         (first_tick[own.op], until, own.bytes) if own.role == "value" else (0, end, own.bytes)
         for buffer, until in freed.items()

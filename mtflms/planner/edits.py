@@ -1,4 +1,10 @@
-"""Turns each card's Schedule into edits of the Program: new ops, new inputs and new control edges."""
+"""Turns each card's Schedule into edits of the Program: new ops, new inputs and new control edges.
+
+Note [One order of requests]: a copy to the host would free its buffer whenever it ends, so a link of the chain holds
+the buffer until its fence. Likewise for what an unchained op reads. A load asks for its buffer as it starts, and no
+edge can wait for that. But a card's executor starts ready ops in turn, so links that do nothing are enough to put each
+load before the next request, once the chain has waited for what is to be loaded.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +13,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from mtflms.planner.nursery import Nursery
 from mtflms.planner.order import Order
 from mtflms.planner.program import HOST, NONE, Program
 from mtflms.planner.swaps import Schedule
 
 
 class NewOp(NamedTuple):
-    """A `repeat` runs the op `of` again. A `barrier` does nothing: it waits for sends, and loads wait for it."""
+    """A `repeat` runs the op `of` again, and a `receive` stands in for it. A `release` holds its input until it runs.
 
-    kind: Literal["to_host", "to_card", "repeat", "barrier"]
+    An `await` only waits for a tensor of the host, and a `barrier` does nothing. A `nursery` makes that of its card.
+    """
+
+    kind: Literal["to_host", "to_card", "receive", "repeat", "release", "await", "barrier", "nursery"]
     card: int
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
     of: int = NONE
+    nursery: Nursery = Nursery()
 
 
 @dataclass
@@ -92,21 +103,44 @@ class _Writer:
         for load in schedule.loads:
             loads[load.start].append(load)
         on_host = {buffer: program.ops[program.tensors[buffer].op].inputs[0] for buffer in timeline.on_host}
-        fences: dict[int, list[int]] = defaultdict(list)
+        fences: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Each send, with the tensor that it copies.
+        last_touch = {buffer: at for at, step in enumerate(timeline.steps) for buffer in step.reads + step.holds}
+        made, awaited = set[int](), dict(on_host)
         arriving: dict[int, dict[int, int]] = defaultdict(dict)
         chain = edits.chains[card] = []
         self.current = {}
 
-        def link(op: int, position: int) -> None:
-            edits.edges += [(before, op) for before in chain[-1:] + fences.pop(position, [])]  # See Note [Fences].
+        def link(op: int, *waits: int) -> int:
+            edits.edges += [(before, op) for before in (*chain[-1:], *waits)]
             chain.append(op)
+            return op
 
+        def start(kind: Literal["to_card", "receive"], source: int) -> int:
+            """See Note [Gates]."""
+            copy, (tensor,) = self.add(NewOp(kind, card, (source,)), 1)
+            edits.edges += [(gate, copy) for gate in chain[-1:]]
+            return tensor
+
+        def pause() -> None:
+            link(self.add(NewOp("barrier", card), 0)[0])
+
+        if timeline.nursery.slots:
+            nursery = link(self.add(NewOp("nursery", card, nursery=timeline.nursery), 0)[0])
+            edits.edges += [(nursery, op) for op in timeline.early]
         for position, step in enumerate(timeline.steps):
-            if position in fences and (position in loads or step.op == NONE):
-                link(self.add(NewOp("barrier", card), 0)[0], position)
-            for load in loads.get(position, ()):
-                copy, (arriving[load.use][load.buffer],) = self.add(NewOp("to_card", card, (on_host[load.buffer],)), 1)
-                edits.edges += [(gate, copy) for gate in chain[-1:]]  # See Note [Gates].
+            for copy, tensor in fences.pop(position, ()):  # See Note [Fences].
+                link(self.add(NewOp("release", card, (tensor,)), 0)[0], copy)
+            received = [buffer for buffer in step.arrives if buffer in timeline.gated]
+            for number, load in enumerate(loads.get(position, ()), start=1):
+                if load.buffer in awaited:
+                    link(self.add(NewOp("await", card, (awaited.pop(load.buffer),)), 0)[0])
+                arriving[load.use][load.buffer] = start("to_card", on_host[load.buffer])
+                if number < len(loads[position]) or load.use > position or received:
+                    pause()
+            if position in loads and (loads[position][-1].use > position or received):
+                pause()
+            for buffer in received:  # See Note [Receives].
+                self.current[buffer] = start("receive", program.ops[program.tensors[buffer].op].inputs[0])
             self.current.update(arriving.pop(position, {}))
             if step.op != NONE:
                 op = program.ops[step.op]
@@ -116,14 +150,19 @@ class _Writer:
                     self.current.update(
                         (old, new) for old, new in zip(op.outputs, outputs, strict=True) if old in step.makes
                     )
-                    link(repeat, position)
+                    link(repeat)
                 else:
                     edits.inputs.update({(step.op, at): new for at, new in enumerate(inputs) if new != op.inputs[at]})
-                    link(step.op, position)
+                    link(step.op, *step.waits)
+                made.update(step.makes)
+            for buffer in step.holds if step.op != NONE else ():
+                if last_touch[buffer] == position and buffer in made and buffer in timeline.movable:
+                    link(self.add(NewOp("release", card, (buffer,)), 0)[0])
             for send in sends.get(position, ()):
-                copy, (on_host[send.buffer],) = self.add(NewOp("to_host", card, (self.now(send.buffer, card),)), 1)
+                sent = self.now(send.buffer, card)
+                copy, (on_host[send.buffer],) = self.add(NewOp("to_host", card, (sent,)), 1)
                 if send.fence != NONE:
-                    fences[send.fence].append(copy)
+                    fences[send.fence].append((copy, sent))
                 for reader, at in self.host_readers[send.buffer] if send.buffer in step.stores else ():
                     tensor = program.ops[reader].inputs[at]
                     edits.inputs[reader, at] = self.shown_on(tensor, on_host[send.buffer], HOST)

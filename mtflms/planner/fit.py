@@ -10,6 +10,7 @@ from functools import cached_property
 
 from mtflms.planner.early_places import is_unwieldy
 from mtflms.planner.estimates import worst_order_bytes
+from mtflms.planner.nursery import small_limit
 from mtflms.planner.planner import NoRoomError, Plan, Planner
 from mtflms.planner.program import HOST, NONE, Program
 from mtflms.planner.search import Room
@@ -17,8 +18,8 @@ from mtflms.planner.state import Piece, large_tables, movable_state
 from mtflms.planner.streaming import Streamed, stream
 
 # For what no Program shows: small summaries, and the scratch space of a card's libraries.
-MARGIN_SHARE = 0.03
-_UNORDERED_SHARE = 0.07  # A step that is left alone gets no replay of the allocator, so it gets more to spare.
+MARGIN_SHARE = 0.02
+_UNORDERED_SHARE = 0.08  # A step that is left alone gets no replay of the allocator, so it gets more to spare.
 _STATE_SHARES = (0.8, 0.6, 0.4, 0.2, 0.0)  # How much of a card its state may keep, in the plans that are compared.
 _GOOD_ENOUGH, _VERY_SLOW = 1.1, 3.0
 _LITTLE_STATE = 0.4
@@ -62,7 +63,7 @@ def fit(
     Once the variables exist they stay where they are. `on_host` then names the tensors of those that live on the host.
     """
     rooms = _within(budgets, margin_share)
-    settled, state = _state(program, offload_state, on_host)
+    settled, state = _state(program, budgets, offload_state, on_host)
     best = _best(_Choice(program, settled + pieces, rooms) for pieces in _choices(program, settled, state, rooms))
     if not best.plan and offload_state and (too_large := _too_large(program, settled, budgets)):
         first = [piece for piece in state if piece.kind == "variable" and _elements(program, piece) in too_large]
@@ -103,11 +104,13 @@ def _best(ways: Iterable[_Choice]) -> _Choice:
     return best or choices[-1]
 
 
-def _state(program: Program, offload_state: bool, on_host: Collection[str] | None) -> tuple[list[Piece], list[Piece]]:
+def _state(
+    program: Program, budgets: Mapping[int, Room], offload_state: bool, on_host: Collection[str] | None
+) -> tuple[list[Piece], list[Piece]]:
     """What has to be on the host, and what may go there."""
     settled, state = [], []
     may_move = {"stack": True, "loop input": offload_state, "variable": offload_state and on_host is None}
-    for piece in movable_state(program):
+    for piece in movable_state(program, small_limit(min(room.card_bytes for room in budgets.values()))):
         tensor = program.tensors[piece.key] if piece.kind != "loop input" else None
         if tensor and (tensor.role == "open stack" or tensor.name in (on_host or ())):
             settled.append(piece)
@@ -155,7 +158,7 @@ def shortfall(
 def _leanest(
     program: Program, budgets: Mapping[int, Room], offload_state: bool, on_host: Collection[str] | None
 ) -> Program:
-    settled, state = _state(program, offload_state, on_host)
+    settled, state = _state(program, budgets, offload_state, on_host)
     too_large = _too_large(program, settled, budgets) if offload_state else frozenset()
     return stream(program, settled + state, too_large).program if settled or state or too_large else program
 
@@ -244,10 +247,7 @@ def _choices(
 
 
 def _within(budgets: Mapping[int, Room], margin_share: float) -> dict[int, Room]:
-    return {
-        card: dataclasses.replace(room, card_bytes=int(room.card_bytes * (1 - margin_share)))
-        for card, room in budgets.items()
-    }
+    return {card: room.with_bytes(int(room.card_bytes * (1 - margin_share))) for card, room in budgets.items()}
 
 
 def _smallest_budget(

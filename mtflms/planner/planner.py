@@ -7,16 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mtflms.planner import allocator, collectives
+from mtflms.planner import allocator, collectives, compaction, nursery
+from mtflms.planner.chains import build_timelines
 from mtflms.planner.edits import Edits, make_edits
 from mtflms.planner.order import Order, choose_order
 from mtflms.planner.program import NONE, Program, Tensor
 from mtflms.planner.search import Room, best_schedule, leanest_schedule
 from mtflms.planner.simulate import Simulation, host_peak_bytes, simulate
 from mtflms.planner.swaps import Gaps, Schedule
-from mtflms.planner.timeline import Timeline, build_timelines
+from mtflms.planner.timeline import Timeline
 
 _CRAMPED, _ROOMY = 2.0, 2.5  # The room beside the variables, in times what the largest op needs.
+_DEAR_PROOF = 1.3  # If a proof takes this many times the card that a replay does, the replay has to do.
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class CardPlan:
 
     @property
     def peak_bytes(self) -> int:
-        return int(self.schedule.usage.max())
+        """With the holes that a proof allows for."""
+        return max(int(self.schedule.usage.max()), self.schedule.proven_bytes)
 
 
 class Traffic(NamedTuple):
@@ -98,26 +101,57 @@ class NoRoomError(Exception):
 class Planner:
     """Orders a Program once, and plans it for any room. The same input gives the same Plan."""
 
-    def __init__(self, program: Program, rooms: Mapping[int, Room]) -> None:
-        self.program = program
+    def __init__(self, program: Program, rooms: Mapping[int, Room], is_body: bool = False) -> None:
+        self.program, self.rooms = program, rooms
         least_bytes = min((room.card_bytes for room in rooms.values()), default=0)
         self.order = choose_order(program, collectives.window_bytes(least_bytes))
-        self.costs = {card: room.costs for card, room in rooms.items()}
         self.timelines = build_timelines(
             program,
             self.order,
             {card: room.card_bytes for card, room in rooms.items()},
             {card: room.costs.roofline for card, room in rooms.items()},
         )
-        self.loops = {index: Planner(op.loop.body, rooms) for index, op in enumerate(program.ops) if op.loop}
+        self.loops = {index: Planner(op.loop.body, rooms, True) for index, op in enumerate(program.ops) if op.loop}
+        if not is_body:
+            self.timelines = {card: self._with_nursery(card) for card in rooms}
+
+    def _small_bytes(self, card: int) -> int:
+        return self.timelines[card].small_bytes + max(
+            (own._small_bytes(card) for own in self.loops.values()), default=0
+        )
+
+    def _largest_small_bytes(self, card: int) -> int:
+        return max(
+            [self.timelines[card].largest_small_bytes, *(own._largest_small_bytes(card) for own in self.loops.values())]
+        )
+
+    def _with_nursery(self, card: int) -> Timeline:
+        """It serves the loops too. A step with no large buffer needs none."""
+        timeline, small_bytes = self.timelines[card], self._small_bytes(card)
+        if not (timeline.size or self.loops):
+            return dataclasses.replace(timeline, fixed_bytes=timeline.fixed_bytes + small_bytes)
+        own = nursery.Nursery.holding(small_bytes, self._largest_small_bytes(card), self.rooms[card].card_bytes)
+        return dataclasses.replace(timeline, fixed_bytes=timeline.fixed_bytes + own.bytes, nursery=own)
 
     def least(self, card: int) -> NoRoomError:
         """The smallest capacity with which `plan` succeeds on a card, and the op that sets it."""
-        inner = {index: planner.least(card) for index, planner in self.loops.items()}
+        proven = self._least(card, is_proven=True)
+        if proven.needed_bytes <= _DEAR_PROOF * (proven.needed_bytes - proven.scattered_bytes):
+            return proven
+        replayed = self._least(card, is_proven=False)
+        return replayed if _DEAR_PROOF * replayed.needed_bytes < proven.needed_bytes else proven
+
+    def _least(self, card: int, is_proven: bool) -> NoRoomError:
+        room, program = self.rooms[card], self.program
+        inner = {index: planner._least(card, is_proven) for index, planner in self.loops.items()}
         timeline = self._with_loops(card, {index: (least.needed_bytes, 0.0) for index, least in inner.items()})
-        leanest = leanest_schedule(timeline, self.costs[card])
-        usage, needed = leanest.usage, allocator.needed_bytes(leanest)
-        step, program, peak = timeline.steps[int(usage.argmax())], self.program, int(usage.max())
+        if is_proven:
+            capacity, usage = compaction.needs(timeline, room.unsplit_bytes)
+            needed = int(capacity.max())
+        else:
+            leanest = leanest_schedule(timeline, room.costs)
+            usage, needed = leanest.usage, allocator.needed_bytes(leanest, room.unsplit_bytes)
+        step, peak = timeline.steps[int(usage.argmax())], int(usage.max())
         error = NoRoomError(card, needed, "the step's inputs and results")
         if step.op in inner:
             error = inner[step.op]
@@ -125,7 +159,8 @@ class Planner:
             op, followed = program.ops[step.op], step.reads + step.makes
             tensors = (own for own in dict.fromkeys(op.inputs + op.outputs) if program.buffer_of[own] in followed)
             error = NoRoomError(card, needed, op.name, op.type, tuple(program.tensors[own] for own in tensors))
-            error.op_bytes = step.workspace_bytes + sum(timeline.size[buffer] for buffer in followed)
+            op_bytes = step.workspace_bytes + sum(timeline.size[buffer] for buffer in followed)
+            error.op_bytes = min(op_bytes, peak - timeline.fixed_bytes)
         resident, scattered = program.resident_bytes(card), needed - peak + error.scattered_bytes
         held = max(0, needed - resident - error.op_bytes - scattered)
         return dataclasses.replace(
@@ -137,8 +172,11 @@ class Planner:
         for card, room in rooms.items():
             if not self._is_roomy(card, room) and (least := self.least(card)).needed_bytes > room.card_bytes:
                 raise least
+        return self._plan(rooms)
+
+    def _plan(self, rooms: Mapping[int, Room]) -> Plan:
         loops = {
-            index: planner.plan({card: self._room_in_loop(index, card, room) for card, room in rooms.items()})
+            index: planner._plan({card: self._room_in_loop(index, card, room) for card, room in rooms.items()})
             for index, planner in self.loops.items()
         }
         cards = {}
@@ -195,5 +233,9 @@ class Planner:
         position = next((at for at, step in enumerate(timeline.steps) if step.op == loop), None)
         if position is None:
             return room
-        outside = int(Gaps(timeline).least_usage[position]) - self._own_bytes(loop, card)
-        return dataclasses.replace(room, card_bytes=room.card_bytes - outside)
+        in_use = int(Gaps(timeline).least_usage[position])
+        proven = int(compaction.needs(timeline, room.unsplit_bytes).capacity[position])
+        most = room.card_bytes + self._own_bytes(loop, card) - in_use
+        body = self.loops[loop]
+        least = min(body._least(card, is_proven).needed_bytes for is_proven in (True, False)) if proven > in_use else 0
+        return room.with_bytes(min(most, max(least, most - max(0, proven - in_use))))

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 HOST = -1
 NONE = -1
 RECEIVE = "Receive"  # The op that stands for TensorFlow's own copy of a tensor onto a card.
+LOAD = "_CopyFromHostToGpu"  # A plan's.
 
 
 class Work(NamedTuple):
@@ -80,6 +81,7 @@ class Op(NamedTuple):
     loop: Loop | None = None
     is_collective: bool = False  # It waits for other ranks, or holds an op that does. See Note [Collectives].
     stack: str = ""  # The stack that it fills, empties or passes on. The op of type Stack has its tensor.
+    overwrites: tuple[int, ...] = ()  # Input positions. Its output takes the first one's place that nothing else holds.
 
     @property
     def workspace_bytes(self) -> int:
@@ -147,6 +149,14 @@ class Program:
                 found.setdefault(variable, []).append(index)
         return found
 
+    def overwritten_by(self, op: Op) -> list[int]:
+        """The buffers that the op may write its output over: those that it reads whole, and only once."""
+        owners = [self.buffer_of[tensor] for tensor in op.inputs] if op.overwrites else []
+        whole = (
+            owners[at] for at in op.overwrites if self.tensors[owners[at]].bytes == self.tensors[op.outputs[0]].bytes
+        )
+        return [buffer for buffer in whole if owners.count(buffer) == 1]
+
     def runs_on(self, op: Op, card: int) -> bool:
         """A loop runs on every card that its body uses."""
         return op.card == card or (op.loop is not None and card in op.loop.body.used_cards)
@@ -164,6 +174,10 @@ class Program:
     def resident_bytes(self, card: int) -> int:
         """The variables, constants and stacks, which count as on the card all of the time."""
         return sum(tensor.bytes for _, tensor in self.buffers_on(card) if tensor.role != "value")
+
+    def constant_bytes(self, card: int) -> int:
+        inside = sum(op.loop.body.constant_bytes(card) for op in self.ops if op.loop)
+        return inside + sum(tensor.bytes for _, tensor in self.buffers_on(card) if tensor.role == "constant")
 
     def all_ops(self, trips: int = 1) -> Iterator[tuple[Program, Op, int]]:
         """Every op, those in loops included, with its Program and how often it runs in a step."""

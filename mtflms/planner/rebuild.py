@@ -110,7 +110,7 @@ class _Lives:
             for source in step.reads:
                 if source in absent or (self.size[source] > small_bytes and not self.is_alive(source, position)):
                     make(source, position, small_bytes, fresh)
-            result.append(step._replace(arrives=(), holds=(), stores=(), writes=(), again=True))
+            result.append(step.repeated())
 
         for position, step in enumerate(self.steps):
             if absent:

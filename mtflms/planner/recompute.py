@@ -21,19 +21,6 @@ _INFINITE = 2**30 - 1
 _RESOLUTION = 2**29  # scipy's flows are 32-bit integers.
 
 
-def activation_peak(timeline: Timeline) -> int:
-    """The step after which most bytes wait that cheap ops made: in training, the turn from forward to backward."""
-    last_read = {buffer: index for index, step in enumerate(timeline.steps) for buffer in step.reads}
-    change = np.zeros(len(timeline.steps) + 1)
-    for index, step in enumerate(timeline.steps):
-        for buffer in step.makes if step.repeatable else ():
-            end = last_read.get(buffer, index)
-            weight = timeline.size[buffer] * (end - index) ** 0.5  # What waits only briefly is no activation.
-            change[index] += weight
-            change[end] -= weight
-    return int(np.argmax(np.cumsum(change)))
-
-
 class Cuts:
     """The keep-or-recompute problem of one Timeline, split after the step `split`."""
 
@@ -145,6 +132,6 @@ class Cuts:
                     stack += sorted(missing)
                 elif stack.pop() in pending:
                     pending.remove(index)
-                    result.append(steps[index]._replace(arrives=(), holds=(), stores=(), writes=(), again=True))
+                    result.append(steps[index].repeated())
             result.append(step)
         return dataclasses.replace(self.timeline, steps=result)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mtflms.planner import allocator
+from mtflms.planner import allocator, compaction
 from mtflms.planner.costs import Costs
 from mtflms.planner.rebuild import rebuild_in_gaps
-from mtflms.planner.recompute import Cuts, activation_peak
+from mtflms.planner.recompute import Cuts
 from mtflms.planner.simulate import host_peak_bytes, simulate
 from mtflms.planner.swaps import Gaps, Schedule, schedule_swaps
-from mtflms.planner.timeline import Timeline
+from mtflms.planner.timeline import Timeline, activation_peak
 
 _PATIENCE = 0.35
 _COARSE_PRICES = 7
@@ -23,6 +23,7 @@ _WIDENINGS, _WIDENING = 6, 1.5
 _REPAIRED_CANDIDATES = 3
 _SAFER_HEADROOM = (2.5, 2.0)
 _PRICE_OF_SAFETY = 1.03
+_TIGHT = 1.2  # Below this many times what the largest op needs, only a proof is trusted.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,16 @@ class Room:
     recompute: bool = True
     host_bytes: float = math.inf
     is_unsure: bool = False
+    pool: allocator.Pool = field(default_factory=allocator.Pool)
+
+    @property
+    def unsplit_bytes(self) -> int:
+        return self.pool.unsplit_bytes(self.card_bytes)
+
+    def with_bytes(self, card_bytes: int) -> Room:
+        """A part of the same card."""
+        spare_bytes = self.pool.spare_bytes + self.card_bytes - card_bytes
+        return replace(self, card_bytes=card_bytes, pool=self.pool._replace(spare_bytes=max(0, spare_bytes)))
 
 
 @dataclass(frozen=True)
@@ -45,16 +56,28 @@ class _Candidate:
 
 
 def leanest_schedule(timeline: Timeline, costs: Costs) -> Schedule:
-    """Every idle buffer is on the host. It is slow, and it is what decides whether a step fits at all."""
+    """Every idle buffer is on the host. It is for a step in which too much has to stay for a proof."""
     gaps = Gaps(timeline)
     return schedule_swaps(gaps, gaps.least_usage, costs)
 
 
 def best_schedule(timeline: Timeline, room: Room) -> Schedule:
-    """The leanest Schedule must fit the card. If nothing fits the host, this returns what needs the least of it."""
-    if room.is_unsure:
+    """A compacted or the leanest Schedule must fit the card. If none fits the host, this needs the least of it."""
+    gaps, free_bytes = Gaps(timeline), room.card_bytes - timeline.fixed_bytes
+    moving_bytes = gaps.least_usage.max() - timeline.fixed_bytes
+    if room.is_unsure and moving_bytes <= free_bytes:
         return leanest_schedule(timeline, room.costs)
-    plain = _score(Gaps(timeline), room)
+    is_tight = free_bytes < _TIGHT * moving_bytes and not any(step.is_loop for step in timeline.steps)
+    ways = [
+        lambda: _replayed(gaps, room) if moving_bytes <= free_bytes else None,
+        lambda: compaction.compacted(timeline, room.card_bytes, room.unsplit_bytes),
+    ]
+    found = (way() for way in (reversed(ways) if is_tight else ways))
+    return next(filter(None, found), None) or leanest_schedule(timeline, room.costs)
+
+
+def _replayed(gaps: Gaps, room: Room) -> Schedule | None:
+    timeline, plain = gaps.timeline, _score(gaps, room)
     assert plain is not None
     candidates = [plain]
     swaps = len(plain.schedule.sends) > len(plain.gaps.stores)
@@ -64,7 +87,7 @@ def best_schedule(timeline: Timeline, room: Room) -> Schedule:
     for candidate in candidates[:_REPAIRED_CANDIDATES]:
         if schedule := _repaired(_with_room_to_spare(candidate, room), room):
             return schedule
-    return leanest_schedule(timeline, room.costs)
+    return None
 
 
 def _with_room_to_spare(best: _Candidate, room: Room) -> _Candidate:
@@ -121,7 +144,7 @@ def _repaired(candidate: _Candidate, room: Room) -> Schedule | None:
     gaps, schedule = candidate.gaps, candidate.schedule
     capacity = _capacity(gaps, room, candidate.requests)
     for attempt in range(1, _REPAIRS + _WIDENINGS + 1):
-        failed = allocator.failed_requests(schedule, room.card_bytes)
+        failed = allocator.failed_requests(schedule, room.card_bytes, room.pool)
         if not failed:
             return schedule
         for position, size_bytes in failed.items():

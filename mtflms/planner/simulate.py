@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 from collections import defaultdict
 from typing import NamedTuple
-
-import numpy as np
 
 from mtflms.planner.costs import Costs
 from mtflms.planner.program import NONE
@@ -59,23 +56,6 @@ def simulate(schedule: Schedule, costs: Costs) -> Simulation:
                 fence_open[send.fence] = out_free
             now += costs.drag_seconds(size[send.buffer])
     return Simulation(max(now, out_free), steps, sends, loads)
-
-
-def expected_usage(schedule: Schedule, simulation: Simulation) -> np.ndarray:
-    """The bytes in use at each step if copies end when predicted. The Schedule's own hold at any link speed."""
-    steps, usage = schedule.timeline.steps, schedule.usage.copy()
-    starts = [interval.start_seconds for interval in simulation.steps]
-    touches = defaultdict(list)
-    for position, step in enumerate(steps):
-        for buffer in step.makes + step.arrives + step.reads + step.holds:
-            touches[buffer].append(position)
-    for send, (_, end_seconds) in zip(schedule.sends, simulation.sends, strict=True):
-        fence = len(steps) if send.fence == NONE else send.fence
-        last_touch = touches[send.buffer][bisect.bisect_left(touches[send.buffer], fence) - 1]
-        usage[max(last_touch + 1, bisect.bisect_left(starts, end_seconds)) : fence] -= schedule.timeline.size[
-            send.buffer
-        ]
-    return usage
 
 
 def host_peak_bytes(schedule: Schedule) -> int:

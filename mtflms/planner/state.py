@@ -30,8 +30,11 @@ class Piece(NamedTuple):
     loop: int = NONE
 
 
-def movable_state(program: Program) -> list[Piece]:
-    """The cheapest first: stacks, optimizer slots, accumulated gradients, weights, and what else a loop only reads."""
+def movable_state(program: Program, small_bytes: int = LEAST_BYTES) -> list[Piece]:
+    """The cheapest first: stacks, optimizer slots, accumulated gradients, weights, and what else a loop only reads.
+
+    A sum may move if it is over `small_bytes`, since on the card it would pin its place among the large buffers.
+    """
     users = users_of(program)
     stacks: list[Piece] = []
     slots: list[Piece] = []
@@ -48,7 +51,7 @@ def movable_state(program: Program) -> list[Piece]:
         Piece("loop input", position, tensor.card, tensor.bytes, index)
         for index, op in enumerate(program.ops)
         for position, _, _ in (op.loop.accumulators if op.loop else ())
-        if (tensor := program.tensors[op.inputs[position]]).card != HOST and tensor.bytes >= LEAST_BYTES
+        if (tensor := program.tensors[op.inputs[position]]).card != HOST and tensor.bytes > small_bytes
     ]
     constants = [
         Piece("loop input", position, tensor.card, tensor.bytes, index)

@@ -1,7 +1,7 @@
 """Chooses which buffers wait on the host, and places their copies, so that a Timeline stays within a capacity.
 
 Note [Fences]: a buffer's room is free only when its copy to the host has finished. The first step that needs the room
-waits for the copy.
+waits for the copy, and the buffer is held until then.
 
 Note [Gates]: a copy to the card allocates when it starts, so it waits for the step after which there is room.
 With both, the bound holds at any link speed, and timing only decides how fast the step is.
@@ -43,13 +43,18 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """All that one card does in a step, and the bytes in use at each link of its chain."""
+    """All that one card does in a step, and the bytes in use at each link of its chain.
+
+    Attributes:
+        proven_bytes: If it is compacted, the capacity that its proof takes. See Note [Compaction].
+    """
 
     timeline: Timeline
     sends: tuple[Send, ...]
     loads: tuple[Load, ...]
     usage: np.ndarray
     slack_bytes: int = 0
+    proven_bytes: int = 0
 
 
 class _Gap(NamedTuple):
@@ -81,7 +86,7 @@ class Gaps:
             for buffer in step.holds + step.reads:
                 if buffer not in last:
                     made[buffer] = NONE
-                    self.first_loads.append(_Gap(buffer, NONE, 0, index))
+                    self.first_loads.append(_Gap(buffer, NONE, min(timeline.on_host.get(buffer, 0), index - 1), index))
                 elif index - last[buffer] > 1 and buffer in movable and last[buffer] >= last_hold.get(buffer, 0):
                     self.optional.append(_Gap(buffer, made[buffer], last[buffer], index))
                 last[buffer] = index
@@ -236,7 +241,7 @@ def _place_copies(
                 in_free = max(in_free, now) + costs.to_card_seconds(need)
                 arrival[gap.back] = in_free
         queue.extendleft(reversed(postponed))
-        while lingering and lingering_bytes > spare.item(index):
+        while lingering and (lingering_bytes > spare.item(index) or index == len(timeline.steps) - 2):
             value = min(lingering, key=finished.__getitem__)
             del lingering[value]
             lingering_bytes -= size[value[0]]

@@ -14,8 +14,7 @@ from mtflms.planner.costs import Roofline
 from mtflms.planner.estimates import Profile, stock_profile
 from mtflms.planner.planner import Plan
 from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program
-from mtflms.planner.recompute import activation_peak
-from mtflms.planner.simulate import expected_usage
+from mtflms.planner.timeline import activation_peak
 from mtflms.report.model import Device, Span, TensorRow, Timing
 from mtflms.report.scopes import layer_of
 
@@ -135,7 +134,7 @@ def _collect(plan: Plan, card: int, trips: int, holds_peak: bool, changes: dict[
     repeated = {buffer: step.seconds for step in steps if step.again for buffer in step.makes}
     loaded = Counter(load.buffer for load in schedule.loads)
 
-    peak, split = int(expected_usage(schedule, own.simulation).argmax()), activation_peak(own.stock)
+    peak, split = int(schedule.usage.argmax()), activation_peak(own.stock)
     made = {buffer: at for at, step in enumerate(own.stock.steps) for buffer in step.makes + step.arrives}
     last_read = {buffer: at for at, step in enumerate(own.stock.steps) for buffer in step.reads + step.holds}
     on_card = _on_card_at(plan, card, peak) if holds_peak else set()
@@ -149,8 +148,6 @@ def _collect(plan: Plan, card: int, trips: int, holds_peak: bool, changes: dict[
         kind = "activation" if first <= split < last else "gradient" if first > split and trains else "temporary"
         action: Literal["kept", "swapped", "recomputed", "streamed"] = "kept"
         reason = tensor.stays_because or ("there is room for it" if last - first > 1 else "it is used at once")
-        if buffer not in schedule.timeline.movable and not tensor.stays_because:
-            reason = "too small to be worth a copy"
         if buffer in schedule.timeline.on_host:
             action, reason = "streamed", f"it lives on the host, and is loaded {_times(loaded[buffer])} a step"
         elif buffer in repeated:
@@ -186,19 +183,14 @@ def _on_card_at(plan: Plan, card: int, position: int) -> set[int]:
             alive.setdefault(buffer, False)
         for buffer in step.reads + step.holds:
             alive.setdefault(buffer, (buffer, at) not in later)
-    # A buffer that is sent to the host keeps its room until the copy ends.
-    simulation = plan.cards[card].simulation
-    sends = zip(schedule.sends, simulation.sends, strict=True)
-    leaving = {
-        s.buffer for s, (_, end) in sends if s.made <= position and simulation.steps[position].start_seconds < end
-    }
+    leaving = {own.buffer for own in schedule.sends if own.made <= position and not 0 <= own.fence <= position}
     return leaving | {buffer for buffer, is_alive in alive.items() if is_alive}
 
 
 def _usage_over_time(plan: Plan, card: int) -> tuple[np.ndarray, np.ndarray]:
     own = plan.cards[card]
     times = [np.array([interval.start_seconds for interval in own.simulation.steps])]
-    usage = [expected_usage(own.schedule, own.simulation)]
+    usage = [own.schedule.usage.copy()]
     for at, step in enumerate(own.schedule.timeline.steps):
         if step.op in plan.loops:
             inner_times, inner_usage = _usage_over_time(plan.loops[step.op], card)

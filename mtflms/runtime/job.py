@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +19,7 @@ from mtflms.graph.capture.session_graph import SessionGraph
 from mtflms.graph.ibm_options import Limits
 from mtflms.graph.nodes import SCOPE
 from mtflms.pipeline.model_facts import ModelFacts
+from mtflms.planner.fit import MARGIN_SHARE
 from mtflms.runtime.process import PROCESS
 
 if TYPE_CHECKING:
@@ -56,6 +58,9 @@ class Job:
         replicas: The threads in which a wrapper has run the model_fn. A strategy has one for each card.
         declared: The plan of the declared step.
         latest: The plan that the step last ran with.
+        batches: How many each op of a session has taken.
+        margin_share: Of the budget, what its plans leave free if they can.
+        before_refusing: Called between two steps, when the card no longer has room for any plan.
     """
 
     swaps: bool = False
@@ -72,6 +77,9 @@ class Job:
     declared: Plan | None = None
     latest: Plan | None = None
     steps_run: int = 0
+    batches: Counter[str] = field(default_factory=Counter)
+    margin_share: float = MARGIN_SHARE
+    before_refusing: Callable[[], None] | None = None
     draws_scope: str = field(default_factory=lambda: f"{SCOPE}_draws_{uuid.uuid4().hex}")
     _copy: SessionGraph | None = None
 

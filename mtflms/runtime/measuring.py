@@ -8,21 +8,19 @@ from typing import TypeVar
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.devices.cards import PeakMeter, Session, taken_bytes
-from mtflms.findings import Finding
+from mtflms.devices import pinned_pool
+from mtflms.devices.cards import PeakMeter, Session
 from mtflms.placement import ran, work
 from mtflms.report import terminal
-from mtflms.runtime import recovery
 from mtflms.runtime.plan import Plan
-from mtflms.units import format_size
 
 Results = TypeVar("Results")
 
-_NOTABLE_SHARE = 0.1
-
 
 def start(plan: Plan, session: Session) -> PeakMeter | None:
-    """Peaks count from here on. Only this process's own cards can be read."""
+    """Readies the host for the plan. Peaks count from here on. Only this process's own cards can be read."""
+    if plan.growth:
+        pinned_pool.grow(plan.growth, session.config)
     if session.target or not plan.hardware.cards or plan.report.is_quiet:
         return None
     meter = PeakMeter(session.config)
@@ -47,7 +45,6 @@ def first_step(
     ran_on = ran.cards_of_nodes(metadata.partition_graphs, plan.question.preparation.cards)
     if not (options and options.output_partition_graphs):
         del metadata.partition_graphs[:]
-    recovery.remember_margin(plan.report.folder)
     with plan.report.recording_failure():
         _report(plan, meter, ran_on)
     return results
@@ -63,7 +60,8 @@ def _report(plan: Plan, meter: PeakMeter | None, ran_on: dict[str, int | None]) 
     devices = []
     for (number, card), device in zip(plan.hardware.cards.items(), report.value.devices, strict=True):
         device = dataclasses.replace(
-            device, measured_peak_bytes=meter.peak_bytes(card) - card.taken_bytes if meter else None
+            device,
+            measured_peak_bytes=meter.peak_bytes(card) - card.taken_bytes + card.unreachable_bytes if meter else None,
         )
         devices.append(device)
         if plan.decision.action != "disabled":
@@ -76,16 +74,3 @@ def _report(plan: Plan, meter: PeakMeter | None, ran_on: dict[str, int | None]) 
     report.judge(findings)
     report.publish()
     terminal.print_measured(report.value, [finding for finding in report.value.findings if finding not in known])
-
-
-def check_room(plan: Plan) -> None:
-    """Between steps, a card should hold the plan's variables and little else."""
-    fitted, session = plan.decision.fitted, plan.question.session
-    for number, card in plan.hardware.cards.items():
-        if fitted and session and not session.target:
-            foreign_bytes = taken_bytes(card, session) - card.taken_bytes - fitted.plan.program.resident_bytes(number)
-            if foreign_bytes > _NOTABLE_SHARE * card.limit_bytes:
-                message = (
-                    f"Something else has taken {format_size(foreign_bytes)} of {card.label} since the plan was made."
-                )
-                plan.report.warn([Finding("room_lost", "warning", message, recovery.budget_to_try(plan.report.value))])

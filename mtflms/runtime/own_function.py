@@ -17,8 +17,6 @@ from mtflms.findings import Finding
 from mtflms.graph.nodes import SCOPE, Node, port, producer
 from mtflms.graph.passes import seeded
 from mtflms.graph.step import Step
-from mtflms.graph.variables import bytes_of
-from mtflms.planner.state import LEAST_BYTES
 from mtflms.runtime import collective_names
 from mtflms.runtime.sequences import Sequences
 
@@ -52,9 +50,9 @@ class OwnFunctions:
             if not context.context().has_function(name):
                 context.context().add_function_def(called.cached_definition)
         variables = [step.nodes[name] for name in feeds if name in step.variables]
-        is_crowded = any("CPU" in node.device and bytes_of(node) >= LEAST_BYTES for node in variables)
+        is_planned = any(name.startswith(f"{SCOPE}/nursery/") for name in step.nodes)
         scattered = [
-            node for node in variables if is_crowded and "GPU" in node.device and bytes_of(node) >= LEAST_BYTES
+            node for node in variables if is_planned and "GPU" in node.device and node.dtype("dtype").is_floating
         ]
         return Defined(
             from_func_graph(f"__{graph.name}_{ops.uid()}", graph, {}), feeds, self._options, findings, scattered

@@ -11,7 +11,6 @@ its Graft; its nodes stay, and serve again if the same Step comes back.
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -139,8 +138,10 @@ class _Executors(tf.Session._Callable):
     """For one set of fetches, feeds and options. Unlike those of `Session.run`, they are freed with this object."""
 
     def __del__(self) -> None:
-        with contextlib.suppress(ReferenceError):  # The session has gone first, and has taken them along.
+        try:  # noqa: SIM105 (as Python exits, contextlib may have gone)
             super().__del__()
+        except ReferenceError:  # The session has gone first, and has taken them along.
+            pass
 
 
 @dataclass(eq=False)

@@ -10,14 +10,13 @@ import math
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import tensorflow.compat.v1 as tf
 
 from mtflms.config import PlacementConfig, SwapConfig
-from mtflms.devices import cards as cards_module
 from mtflms.devices import ranks
 from mtflms.devices.cards import Session
 from mtflms.devices.host_memory import Hosts
@@ -36,16 +35,16 @@ from mtflms.pipeline.prepare import Preparation
 from mtflms.pipeline.reading import Read
 from mtflms.placement import work
 from mtflms.placement.slices import slice_findings
-from mtflms.planner import state
-from mtflms.planner.costs import Costs
+from mtflms.planner import fit, state
+from mtflms.planner.pinned import Growth
 from mtflms.planner.planner import NoRoomError
 from mtflms.planner.program import Program
 from mtflms.report import terminal
-from mtflms.runtime import card_checks, journal, recovery
+from mtflms.runtime import card_checks, journal
+from mtflms.runtime import hardware as machine
 from mtflms.runtime.job import Job, Settings
 from mtflms.runtime.process import PROCESS
 from mtflms.runtime.step_report import StepReport
-from mtflms.units import MIB
 
 _FITS_WELL = 0.9
 _NO_XLA = Finding(
@@ -56,12 +55,6 @@ _NO_XLA = Finding(
 )
 _XLA_STAYS = Finding(
     "other_rewriter_on", "harmless", "XLA stays on, since the step fits in any order. Predictions leave it out."
-)
-_GROWS = Finding(
-    "allow_growth",
-    "warning",
-    "allow_growth splits the card's memory into regions, so a large tensor may find no room.",
-    "Turn allow_growth off when the budget is tight.",
 )
 
 
@@ -78,6 +71,8 @@ class Question:
         measured: The most elements that tensors of unknown size have had. See Note [Measured sizes].
         growth: They count as so many times that.
         is_hopeful: Whether what depends on the data counts as small until it is measured, and not as large as can be.
+        has_usual_margin: Whether it does without the wider margin that its Job has come to ask for.
+        copying: As in a Context.
         prepared: Grappler takes seconds, so its results for this step are kept here, by `truths`.
     """
 
@@ -93,6 +88,17 @@ class Question:
     measured: Mapping[str, int] = field(default_factory=dict)
     growth: float = 1.5
     is_hopeful: bool = False
+    has_usual_margin: bool = False
+    copying: frozenset[str] = frozenset()
+
+    @property
+    def margin_share(self) -> float:
+        return fit.MARGIN_SHARE if self.has_usual_margin else self.job.margin_share
+
+    def hosts(self, swap: SwapConfig | None, used: Sequence[int]) -> Hosts:
+        given, is_remote = (swap or SwapConfig())._host_budget_bytes(), self.session and self.session.target
+        masters = () if is_remote else self.job.model.masters
+        return Hosts.of(self.step, self.preparation.cards, used, given, self.session, masters)
 
     @property
     def serves_a_model(self) -> bool:
@@ -145,6 +151,7 @@ class Question:
             read = reading.read(self.preparation.on_host(step, stuck), known, cards, swap, limits, self.is_hopeful)
         reading.require_input_shapes(self.step, read.context, known, self.model.features)
         reading.require_in_sight(self.step, read.context)
+        read = read.with_copying(self.copying)
         counted = {name: int(self.growth * elements) for name, elements in self.measured.items()}
         read = read.measuring(counted, self.is_hopeful, self.preparation.draws_scope)
         if self.model.mode != "train":
@@ -160,6 +167,7 @@ class Plan:
     Attributes:
         sizes: The shapes of the inputs for which it is known to hold, as it does for any smaller ones.
         proven: None if the step runs as it is.
+        growth: What this process's pinned pool has to do before the step first runs.
     """
 
     question: Question
@@ -171,6 +179,7 @@ class Plan:
     proven: proof.Proven | None
     report: StepReport
     sizes: list[Mapping[str, Shape]]
+    growth: Growth | None
 
     @functools.cached_property
     def host_state(self) -> frozenset[str]:
@@ -217,10 +226,8 @@ def make_plan(question: Question) -> Plan:
         report.judge([*faults, *(slice_findings(model.lowering, cards) if cards else ())])
 
         used = planning.used_cards(program)
-        hosts = functools.cache(
-            lambda: Hosts.of(question.step, cards, used, (swap or SwapConfig())._host_budget_bytes(), session)
-        )
-        hardware = _hardware(question, program, swap, hosts)
+        hosts = functools.cache(lambda: question.hosts(swap, used))
+        hardware = machine.for_a_step(question, program, swap, hosts)
         hardware = dataclasses.replace(hardware, is_unsure=not question.measured and read.has_unsized_products)
         try:
             decision = planning.decide(program, hardware, swap, question.on_host)
@@ -228,16 +235,22 @@ def make_plan(question: Question) -> Plan:
             assert swap is not None
             if question.measured and question.growth > 1:
                 return make_plan(dataclasses.replace(question, growth=1))
+            if question.margin_share > fit.MARGIN_SHARE:
+                return make_plan(dataclasses.replace(question, has_usual_margin=True))
             if _may_hope(question, read, hardware, swap):
                 return make_plan(dataclasses.replace(question, is_hopeful=True))
             refused = does_not_fit.Refused(error, program, hardware, swap, question.on_host)
             raise refused.error_for_a_run(model, settings.limits) from None
+        if decision.fitted and session and (copying := machine.copying_ops(read, hardware, session)):
+            return make_plan(dataclasses.replace(question, copying=question.copying | copying))
         report.set(
             action=decision.action, devices=planning.devices_of(program, decision, hardware, swap, model.dimensions())
         )
-        proven = None
+        proven = growth = None
         if decision.fitted:
-            hosts().require({number: decision.host_bytes(number) for number in used})
+            # The probes have used the pinned pool meanwhile.
+            need, *_ = question.hosts(swap, used).require({number: decision.host_use(number) for number in used})
+            growth = None if session and session.target else need.growth
             proven = proof.carry_out(read, decision.fitted)
             report.set(host_budget_bytes=hosts().budget_bytes)
         if decision.action not in ("disabled", "not_planned"):
@@ -247,7 +260,7 @@ def make_plan(question: Question) -> Plan:
     report.publish(findings)
     if not report.is_quiet:
         terminal.print_plan(journal.without_noted(report.value))
-    return Plan(question, settings, swap, read, hardware, decision, proven, report, [question.shapes(swap)])
+    return Plan(question, settings, swap, read, hardware, decision, proven, report, [question.shapes(swap)], growth)
 
 
 def _may_hope(question: Question, read: Read, hardware: Hardware, swap: SwapConfig) -> bool:
@@ -261,27 +274,6 @@ def _may_hope(question: Question, read: Read, hardware: Hardware, swap: SwapConf
 def _is_open(step: Step, node: Node) -> bool:
     op = step.source_op(node.name)
     return op is None or not op.outputs[0].shape.is_fully_defined()
-
-
-def _hardware(question: Question, program: Program, swap: SwapConfig | None, hosts: Callable[[], Hosts]) -> Hardware:
-    session, exist = question.session, question.on_host is not None
-    cards = {number: question.preparation.cards[number] for number in planning.used_cards(program)}
-    own_bytes = dict.fromkeys(cards, 0)  # The plan counts the step's variables, so they are not what others have taken.
-    for number, card in cards.items():
-        variables = (own for _, own in program.buffers_on(number) if own.role == "variable")
-        own_bytes[number] = exist * sum(own.bytes for own in variables if own.name not in (question.on_host or ()))
-        if session:
-            cards[number] = card._replace(
-                taken_bytes=max(0, cards_module.taken_bytes(card, session) - own_bytes[number])
-            )
-
-    @functools.cache
-    def costs() -> Sequence[Costs]:
-        assert swap is not None
-        free_bytes = min(planning.budget_bytes(card, swap) - own_bytes[number] for number, card in cards.items())
-        return ranks.costs_of(list(cards.values()), swap._link_bytes_per_second(), session, max(free_bytes, MIB // 4))
-
-    return Hardware(cards, costs, lambda number: hosts().room_bytes(number), recovery.margin_share(question.report_dir))
 
 
 def _cannot_stream(program: Program, on_host: frozenset[str]) -> set[str]:
@@ -330,8 +322,7 @@ def _about_options(question: Question, has_plan: bool) -> list[Finding]:
         or config.graph_options.optimizer_options.global_jit_level > tf.OptimizerOptions.DEFAULT
         or re.search(r"--tf_xla_auto_jit=(?!-1\b|0\b)", os.environ.get("TF_XLA_FLAGS", ""))
     )
-    grows = config.gpu_options.allow_growth or os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH", "").lower() == "true"
-    return [_NO_XLA if has_plan else _XLA_STAYS] * bool(wants_xla) + [_GROWS] * (grows and has_plan)
+    return [_NO_XLA if has_plan else _XLA_STAYS] * bool(wants_xla)
 
 
 @contextlib.contextmanager

@@ -1,58 +1,46 @@
-"""Goes on from the last checkpoint, with a wider margin, when a card has less room than the plan assumed.
+"""Starts an Estimator's training again when its card has run out of room, from a checkpoint and its place in the input.
 
-MonitoredSession runs no `end` hook after an error, so the half-updated step is never saved.
+It is for what no new plan in the same session can mend: a step that has failed half way, or variables that have to
+move. MonitoredSession runs no `end` hook after an error, so a half-updated step is never saved.
 """
 
 from __future__ import annotations
 
-import contextlib
-import json
+import dataclasses
 import re
+from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensorflow.compat.v1 as tf
-from tensorflow_estimator.python.estimator import estimator as estimator_lib
 
 from mtflms import patches
 from mtflms.errors import DoesNotFitError
-from mtflms.files import write_atomically
 from mtflms.findings import Finding, gin_flag
+from mtflms.graph.capture.fetches import inputs_of
+from mtflms.graph.nodes import reached_from
+from mtflms.graph.op_types import written_inputs
+from mtflms.patches import Stock
 from mtflms.planner.fit import MARGIN_SHARE
 from mtflms.report.model import Report
 from mtflms.runtime import failures, journal
 from mtflms.runtime.job import Job
+from mtflms.runtime.process import PROCESS
 from mtflms.units import size_to_paste
 
 if TYPE_CHECKING:
     from mtflms.runtime.plan import Plan
 
 _WIDER_MARGINS = (0.18, 0.33, 0.5)
-_CARD_FULL = re.compile(r"by allocator GPU_\d|by allocator gpu_async|failed to allocate memory")
-_FILE = "margin.json"
-_margins: dict[str, float] = {}  # By report folder, which need not be writable.
-
-
-def margin_share(report_dir: str | None) -> float:
-    """The share of the budget to leave free: the usual one, or the one that an earlier run here needed."""
-    if report_dir is None:
-        return MARGIN_SHARE
-    try:
-        with (Path(report_dir) / _FILE).open("rb") as file:
-            stored = json.loads(file.read(1024))["margin_share"]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        stored = None
-    is_sound = isinstance(stored, float) and MARGIN_SHARE <= stored <= _WIDER_MARGINS[-1]
-    return _margins.get(report_dir) or (stored if is_sound and stored else MARGIN_SHARE)
-
-
-def remember_margin(report_dir: str | None) -> None:
-    """Call it once a step has run. A margin that was only tried is not kept."""
-    if report_dir in _margins:
-        with contextlib.suppress(OSError):
-            write_atomically(Path(report_dir) / _FILE, json.dumps({"margin_share": _margins[report_dir]}))
-            del _margins[report_dir]
+# The error's class says nothing: a full disk raises that of a full card, and a receive or a library raises others.
+_CARD_FULL = re.compile(
+    r"by allocator (GPU_\d|gpu_async)|OOM when allocating (a constant|tensor of shape)|failed to allocate memory"
+    r"|Dst tensor is not initialized|unable to allocate output tensor|Out of memory while trying to allocate"
+    r"|Failed to allocate (request for|scratch|the requested memory)|CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED"
+    r"|CUDA_ERROR_OUT_OF_MEMORY",
+    re.IGNORECASE,
+)
+_HOST_FULL = re.compile(r"by allocator (cpu|mklcpu|\w+_host_bfc)|pinned host memory")
 
 
 def budget_to_try(report: Report) -> str:
@@ -61,11 +49,8 @@ def budget_to_try(report: Report) -> str:
     return gin_flag("SwapConfig.budget", size_to_paste(0.8 * budget_bytes))
 
 
-def is_card_full(error: Exception) -> bool:
-    text = getattr(error, "message", "")
-    if isinstance(error, tf.errors.ResourceExhaustedError):
-        return bool(_CARD_FULL.search(text))  # A full disk and a full host raise the same class.
-    return isinstance(error, tf.errors.InternalError) and "Dst tensor is not initialized" in text
+def is_card_full(error: tf.errors.OpError) -> bool:
+    return bool(_CARD_FULL.search(error.message)) and not _HOST_FULL.search(error.message)
 
 
 def advise(error: tf.errors.OpError, job: Job, plan: Plan) -> None:
@@ -78,49 +63,111 @@ def advise(error: tf.errors.OpError, job: Job, plan: Plan) -> None:
     report.set(findings=(finding, *report.value.findings))
     report.publish()
     error._message += f"\nmtflms: {message} Try {fix}"
-    if job.is_wrapped and job.model.mode == "train":
-        error.mtflms_failure = (job.report_dir, finding, job.steps_run)
+    error.mtflms_failure = (job, finding)
 
 
 def install() -> None:
     patches.ESTIMATOR_TRAIN_MODEL.add(_train_until_it_fits)
 
 
-def _train_until_it_fits(
-    stock: Callable[..., object], estimator: tf.estimator.Estimator, *args: Any, **kwargs: Any
-) -> object:
-    """Only an error that `advise` has marked is caught, so other Estimators train as before."""
-    while True:
-        first_step = estimator_lib._load_global_step_from_checkpoint_dir(estimator.model_dir)
-        try:
-            return stock(estimator, *args, **kwargs)
-        except tf.errors.OpError as error:  # Nothing may keep it, and with it the failed session's memory.
-            if not hasattr(error, "mtflms_failure"):
-                raise
-            report_dir, finding, steps_run = error.mtflms_failure
-        saved_step = estimator_lib._load_global_step_from_checkpoint_dir(estimator.model_dir)
-        _widen(report_dir, finding, first_step + steps_run, saved_step)
+def _train_until_it_fits(stock: Stock, *args: Any, **kwargs: Any) -> object:
+    """Only a failure of a wrapped model's own training is caught, so other Estimators train as before."""
+    attempts = _Attempts()
+    with PROCESS.with_training_hook(lambda spec, batch_size: attempts), patches.SAVER_SAVE.added(attempts.saving):
+        while True:
+            try:
+                return stock(*args, **kwargs)
+            except tf.errors.OpError as error:  # Nothing may keep it, and with it the failed session's memory.
+                if not hasattr(error, "mtflms_failure"):
+                    raise
+                job, finding = error.mtflms_failure
+                if not job.is_wrapped or job is not attempts.job:
+                    raise
+            except DoesNotFitError as error:
+                if not attempts.is_whole:
+                    raise
+                finding = error.finding
+            attempts.prepare_another(finding)
 
 
-def _widen(report_dir: str, finding: Finding, reached: int, saved: int) -> None:
-    margin = margin_share(report_dir)
-    wider = next((share for share in _WIDER_MARGINS if share > margin), None)
-    if wider is None:
-        _margins.pop(report_dir, None)
-        message = f"The card ran out of memory even with {margin:.0%} of the budget left free. Something else fills it."
+@dataclasses.dataclass
+class _Place:
+    """How far a training has come: its steps, and the batches that each op has taken."""
+
+    steps: int = 0
+    batches: Counter[str] = dataclasses.field(default_factory=Counter)
+
+
+class _Attempts(tf.train.SessionRunHook):
+    """Those of one call of `train`. Nothing of them outlasts it, so the next one has the whole card again."""
+
+    def __init__(self) -> None:
+        self.job: Job | None = None
+        self.is_whole = False  # Whether this attempt has been stopped between two steps.
+        self._margin_share, self._saved, self._started = MARGIN_SHARE, _Place(), 0
+        self._save: Callable[[], object] = lambda: None
+
+    def begin(self) -> None:
+        job = self.job = Job.of(tf.get_default_graph())
+        job.margin_share, job.steps_run, job.batches = self._margin_share, 0, Counter(self._saved.batches)
+        job.before_refusing = self._save_as_it_is if job.is_wrapped else None
+        self.is_whole, self._started, self._save = False, self._saved.steps, lambda: None
+
+    def after_create_session(self, session: tf.Session, coord: object) -> None:
+        """An input pipeline that is in the checkpoint has its place already."""
+        if not (self.job and self._saved.batches):
+            return
+        if all(op.type != "DeserializeIterator" for op in session.graph.get_operations()):
+            for name, count in self._saved.batches.items():
+                _skip(session, name, count)
+        self.job.batches = Counter(self._saved.batches)
+
+    def saving(self, stock: Stock, hook: tf.train.CheckpointSaverHook, session: tf.Session, step: int) -> object:
+        should_stop = stock(hook, session, step)
+        if self.job and Job.is_on(session.graph) and Job.of(session.graph) is self.job:
+            self._saved = _Place(self._started + self.job.steps_run, Counter(self.job.batches))
+            self._save = lambda: hook._save(session, session.run(hook._global_step_tensor))
+        return should_stop
+
+    def _save_as_it_is(self) -> None:
+        if self.job and self._started + self.job.steps_run > self._saved.steps:
+            self._save()
+        self.is_whole = True
+
+    def prepare_another(self, finding: Finding) -> None:
+        assert self.job is not None
+        job, reached = self.job, self._started + self.job.steps_run
+        self.job, self._save = None, lambda: None
+        wider = next((share for share in _WIDER_MARGINS if share > self._margin_share), None)
+        if not (self.is_whole and job.steps_run):
+            if wider is None:
+                raise self._giving_up(job, finding) from None
+            self._margin_share = wider
+        self.is_whole = False
+        message = (
+            f"The card ran out of room after {reached} steps of this training. It goes on from a checkpoint, with the "
+            f"batches that it would have had, and {self._margin_share:.0%} of the budget left free. "
+            f"Steps taken again: {reached - self._saved.steps}."
+        )
+        journal.note(Finding("oom_recovered", "warning", message))
+
+    def _giving_up(self, job: Job, finding: Finding) -> DoesNotFitError:
         error = DoesNotFitError(
-            message, f"See what holds the card with `mtflms doctor`, or try {finding.fix}", code="device_oom"
+            f"The card ran out of memory even with {self._margin_share:.0%} of the budget left free. "
+            "Something else fills it.",
+            f"See what holds the card with `mtflms doctor`. {finding.fix}",
+            code="device_oom",
         )
-        failures.publish(error, report_dir, "train")
-        raise error from None
-    _margins[report_dir] = wider
-    journal.note(
-        Finding(
-            "oom_recovered",
-            "warning",
-            f"The card ran out of memory after step {reached}. Planning again with {wider:.0%} of the budget "
-            f"left free, from the checkpoint of step {saved}. Steps lost: {reached - saved}. "
-            "The input restarts from its beginning.",
-            f"Nothing, unless the card has room again: then delete {Path(report_dir) / _FILE}",
-        )
-    )
+        failures.publish(error, job.report_dir, "train")
+        return error
+
+
+def _skip(session: tf.Session, name: str, count: int) -> None:
+    op = next((own for own in session.graph.get_operations() if own.name == name), None)
+    is_apart = op is not None and op._get_control_flow_context() is None
+    if is_apart and not any(written_inputs(own.type) for own in reached_from(filter(None, [op]), inputs_of)):
+        for _ in range(count):
+            session.run(op)
+    else:
+        message = f"The batches of {name} cannot be skipped apart from the step, so they start again."
+        journal.note(Finding("oom_recovered", "warning", message))

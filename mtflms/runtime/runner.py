@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,15 +13,16 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtflms.devices.cards import PeakMeter, Session
-from mtflms.errors import ConfigError
+from mtflms.errors import ConfigError, DoesNotFitError
 from mtflms.findings import Finding
 from mtflms.graph.nodes import Shape
 from mtflms.graph.passes.sizes import Watch
 from mtflms.graph.step import Step
 from mtflms.pipeline.prepare import Preparation
-from mtflms.runtime import measuring, recovery, serving
+from mtflms.runtime import journal, measuring, recovery, serving
 from mtflms.runtime.job import Job
 from mtflms.runtime.plan import Plan, Question, collector_paused, make_plan
+from mtflms.runtime.room import Room
 
 Value: TypeAlias = np.ndarray | tf.Tensor
 StockRun = Callable[[tf.RunOptions | None, tf.RunMetadata | None], list[Value]]
@@ -77,6 +79,7 @@ class Runner:
         self._readings: dict[Plan, Installed] = {}  # Of the sizes that a plan's steps have noted.
         self._installed: dict[Plan, Installed] = {}
         self._meters: dict[Plan, PeakMeter | None] = {}  # Of the plans whose first step is still to come.
+        self._rooms: dict[Plan, Room] = {}
         self._lock = threading.RLock()
         for plan in self._plans:
             self._meters[plan] = measuring.start(plan, session)
@@ -96,7 +99,7 @@ class Runner:
     ) -> list[Value]:
         """`stock` runs the program's own step, where that is possible. `parts` are the shapes inside fed optionals."""
         with self._lock:
-            plan = self._plan_for(run, values, parts or {})
+            plan = self._with_room(self._plan_for(run, values, parts or {}))
             if stock is None or self._needs_a_copy(plan):
                 installed = self._installed.get(plan) or self._installing(plan)
                 stock = lambda options, metadata: installed.run(run.step, values, options, metadata)  # noqa: E731
@@ -151,6 +154,31 @@ class Runner:
         self._plans = [*(own for own in self._plans if own is not plan), plan]
         return plan
 
+    def _with_room(self, plan: Plan) -> Plan:
+        """The plan itself, or another for the same step if the cards have less room now, or much more."""
+        if self._session.target or not self._install or plan.decision.action in ("disabled", "not_planned"):
+            return plan
+        if plan not in self._rooms:
+            self._rooms[plan] = Room(plan, list(self._preparation.cards), self._session)
+        if (change := self._rooms[plan].change()) is None:
+            return plan
+        on_host = plan.host_state if plan.question.on_host is None else plan.question.on_host
+        self._drop(plan)
+        try:
+            plan = make_plan(
+                dataclasses.replace(
+                    plan.question, preparation=self._preparation, session=self._session, on_host=on_host
+                )
+            )
+        except DoesNotFitError:
+            if self._job.before_refusing:
+                self._job.before_refusing()
+            raise
+        journal.note(change)
+        plan.report.warn([change])
+        self._meters[plan], self._plans = measuring.start(plan, self._session), [*self._plans, plan]
+        return plan
+
     def _needs_a_copy(self, plan: Plan) -> bool:
         """A step that fits runs as a copy too, if it measures sizes, hands on draws, or other ranks have plans."""
         may_copy = plan.decision.action == "left_alone" and self._install and not plan.question.is_compiled
@@ -173,3 +201,4 @@ class Runner:
         self._meters.pop(plan, None)
         self._installed.pop(plan, None)
         self._readings.pop(plan, None)
+        self._rooms.pop(plan, None)

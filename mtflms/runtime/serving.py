@@ -18,10 +18,10 @@ _LIKE_ITS_OWN = 1.02  # The allocator's replay was for the plan's own sizes, and
 
 def serves_fetches(plan: Plan, step: Step) -> bool:
     """A run may ask for a little more, such as a scalar summary, or for less if that leaves out no effect."""
-    planned, context = plan.question.step, plan.read.context
+    planned, context, declared = plan.question.step, plan.read.context, plan.question.job.declared
     if step is planned:
         return True
-    is_declared = plan.question.on_host is None and step.is_a_form_of(planned)
+    is_declared = bool(declared and declared.question.step is planned) and step.is_a_form_of(planned)
     if plan.decision.action in ("disabled", "not_planned"):
         return is_declared
     own = context.step

@@ -80,7 +80,7 @@ def rows(answer: Answer) -> Iterator[tuple[str, str]]:
         yield "  moves", phrases.moves(device)
         if device.timing:
             yield "  link", phrases.link(device.timing)
-        yield "host memory", f"{format_size(forecast.host_bytes)}, with the pinned pool's growth and a checkpoint"
+        yield "host memory", f"{format_size(forecast.host_bytes)} for the whole process, saves and restores included"
         yield "slowdown", f"{forecast.slowdown:.2f}x (lower bound {answer.lower_bound:.2f}x)"
         yield "step time", outcome_text(dataclasses.replace(forecast, refusal=None))
         if forecast.traffic_seconds:

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mtflms.config import SwapConfig
-from mtflms.devices.host_memory import HostMemory, Hosts
+from mtflms.devices.host_memory import HostMemory
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding
 from mtflms.graph.kernels import has_any_gpu_kernel
@@ -68,7 +68,7 @@ class Built:
         """With `sizes`, only what a plan needs is read. See Note [Marked sizes]."""
         question, swap, report, (read, doubts) = self._question, self._swap, self._report, self._read
         cards, program = question.preparation.cards, read.reading.program
-        (host,) = Hosts.of(question.step, cards, [0], swap._host_budget_bytes(), None).memory.values()
+        (host,) = question.hosts(swap, [0]).memory.values()
         if sizes:
             read = read.resized(functools.cache(lambda shape: tuple(resized(size, sizes) for size in shape)))
             return Capture(self.facts.setting, read.reading.program, swap, host, report, question.on_host, {})

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mtflms.devices.cards import Card
+from mtflms.devices.host_memory import Use
 from mtflms.errors import DoesNotFitError
 from mtflms.findings import Finding, gin_flag
 from mtflms.pipeline import planning
@@ -33,7 +35,7 @@ class Forecast:
     Attributes:
         refusal: Why it cannot train, if so.
         traffic_seconds: The part of each of the other times that goes to copies between cards.
-        host_bytes: What the host needs, with the growth of its pinned pool and room for a checkpoint.
+        host_bytes: The peak resident memory of the whole process.
     """
 
     setting: Setting
@@ -74,9 +76,10 @@ class Forecaster:
         self._cards = planning.used_cards(self._program)
         self._budget_bytes = swap._budget_bytes("each card", machine.card_bytes)
         self._costs = _costs(self._program, machine, swap._link_bytes_per_second())
-        host_bytes = machine.host_bytes or (capture.host.budget_bytes if machine.is_here else swap._host_budget_bytes())
-        self._host = dataclasses.replace(capture.host, budget_bytes=host_bytes or 0)
-        self._host_room_bytes = self._host.room_bytes if host_bytes else math.inf
+        host = dataclasses.replace(capture.host, has_software_cards=machine.is_emulated)
+        self._host = host.on_a_machine_with(machine.host_bytes) if machine.host_bytes else host
+        self._is_host_known = bool(machine.host_bytes or machine.is_here or not host.is_automatic)
+        self._host_room_bytes = self._host.room_bytes if self._is_host_known else math.inf
         self._hardware = Hardware(
             {number: Card(f"GPU:{number}", machine.card_bytes) for number in self._cards},
             lambda: [self._costs] * len(self._cards),
@@ -112,7 +115,8 @@ class Forecaster:
         if (fitted := decision.fitted) is None:
             return self._as_stock(decision)
         plans = [fitted.plan.cards[card] for card in self._cards]
-        waiting = sum(map(decision.host_bytes, self._cards))
+        uses = list(map(decision.host_use, self._cards))
+        host_bytes = self._host.resident_bytes(uses)
         totals = [fitted.plan.traffic(card) for card in self._cards]
         traffic = self._traffic_seconds()
         seconds = self._together([own.simulation.seconds for own in plans]) + traffic
@@ -123,13 +127,13 @@ class Forecaster:
             seconds = unswapped = self.least_seconds()
         return Forecast(
             capture.setting,
-            self._host_refusal(waiting),
+            self._host_refusal(uses, host_bytes),
             seconds,
             unswapped,
             traffic,
             max(own.to_host_bytes for own in totals),
             max(own.recomputed_bytes for own in totals),
-            self._host.needed_bytes(waiting),
+            host_bytes,
             max(fitted.plan.program.resident_bytes(card) for card in self._cards),
         )
 
@@ -150,7 +154,7 @@ class Forecaster:
             action=decision.action if decision else capture.report.action,
             findings=(*filter(None, [forecast.refusal]), *capture.report.findings),
             devices=devices,
-            host_budget_bytes=self._host.budget_bytes or None,
+            host_budget_bytes=self._host.budget_bytes if self._is_host_known else None,
         )
         bound = None
         if decision and decision.action != "disabled":
@@ -193,15 +197,15 @@ class Forecaster:
             f"On this one, the planner fits {changes(now, then, len(self._cards))}." if then else refused.nothing_fits
         )
 
-    def _host_refusal(self, waiting_bytes: int) -> Finding | None:
-        if waiting_bytes <= self._host_room_bytes:
-            return None
+    def _host_refusal(self, uses: Sequence[Use], resident_bytes: int) -> Finding | None:
         try:
-            self._host.require(waiting_bytes)
+            if self._is_host_known:
+                self._host.require(uses)
         except DoesNotFitError as error:
-            needed = self._host.needed_bytes(waiting_bytes)
-            fix = f"Take more host memory (--host {size_to_paste(needed)}), a larger card or a smaller microbatch."
-            return dataclasses.replace(error.finding, fix=fix) if needed > self._host.budget_bytes else error.finding
+            flag = f"--host {size_to_paste(resident_bytes)}"
+            fix = f"Take more host memory ({flag}), a larger card or a smaller microbatch."
+            is_short = self._host.is_automatic and self._host.need(uses).bytes > self._host.budget_bytes
+            return dataclasses.replace(error.finding, fix=fix) if is_short else error.finding
         return None
 
     def _as_stock(self, decision: Decision) -> Forecast:
@@ -212,9 +216,8 @@ class Forecaster:
             return Forecast(setting, DoesNotFitError(message, fix).finding)
         seconds = self.least_seconds()
         resident_bytes = max(map(self._program.resident_bytes, self._cards))
-        return Forecast(
-            setting, None, seconds, seconds, self._traffic_seconds(), 0, 0, self._host.needed_bytes(0), resident_bytes
-        )
+        host_bytes = self._host.as_in_stock().resident_bytes([Use(card_bytes=stock_bytes)] * len(self._cards))
+        return Forecast(setting, None, seconds, seconds, self._traffic_seconds(), 0, 0, host_bytes, resident_bytes)
 
 
 def _costs(program: Program, machine: Machine, link_bytes_per_second: float | None) -> Costs:

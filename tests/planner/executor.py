@@ -9,9 +9,10 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from mtflms.planner.edits import Edits
-from mtflms.planner.program import HOST, NONE, RECEIVE, Op
+from mtflms.planner.program import HOST, LOAD, NONE, RECEIVE, Op
 
-_COPIES = ("to_host", "to_card", RECEIVE)
+_COPIES = ("to_host", LOAD, RECEIVE)
+_TYPES = {"to_card": LOAD, "receive": RECEIVE}
 
 
 class Run(NamedTuple):
@@ -88,8 +89,8 @@ class Graph:
                     tensor._replace(op=index, view_of=NONE if tensor.view_of == NONE else new.inputs[0])
                 )
             return
-        self.ops.append(Op(new.kind, new.kind, new.card, new.inputs, new.outputs))
-        for tensor in map(self.tensors.__getitem__, new.inputs):
+        self.ops.append(Op(new.kind, _TYPES.get(new.kind, new.kind), new.card, new.inputs, new.outputs))
+        for tensor in map(self.tensors.__getitem__, new.inputs[: len(new.outputs)]):
             card = HOST if new.kind == "to_host" else new.card
             self.tensors.append(tensor._replace(op=index, card=card, view_of=NONE, role="value"))
 
@@ -111,7 +112,7 @@ class Graph:
             for before in self.waits[index]:
                 followers[before].append(index)
         haste = defaultdict(lambda: chance.choice([-1, 0, 0, 1]))
-        for kind in ("to_card", RECEIVE, "Map") if chance.random() < 0.5 else ():
+        for kind in (LOAD, RECEIVE, "Map") if chance.random() < 0.5 else ():
             haste[kind, False], haste["to_host", True] = -2, 2
         haste["Argument", False] = -9
         events, waiting = [], {index: len(self.waits[index]) for index in running}
@@ -138,7 +139,7 @@ class Graph:
             seen = tuple((b, version[b]) if tensors[b].role == "variable" else value[b] for b in buffers)
             is_view = any(tensors[tensor].view_of != NONE for tensor in ops[index].outputs) and not ops[index].writes
             if (
-                ops[index].type not in _COPIES
+                ops[index].type not in (*_COPIES, "release", "await")
                 and not is_view
                 and seen != self.expected[self.original[index]][: len(seen)]
             ):
@@ -163,7 +164,13 @@ class Graph:
                     inner = self.bodies[index].run(chance, one_at_a_time)
                     extra[index] = inner.peaks - made
                     wrong += inner.wrong
-                used.update(made + extra[index])
+                for at in op.overwrites:
+                    buffer = self.buffer[op.inputs[at]]
+                    if references[buffer] == 1 and tensors[buffer].bytes == tensors[op.outputs[0]].bytes:
+                        extra[index][op.card] -= tensors[buffer].bytes
+                        break
+                used.update(made)
+                used.update(extra[index])
                 peaks |= used
                 enqueue(index, True)
                 continue

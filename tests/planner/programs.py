@@ -9,7 +9,7 @@ from mtflms.planner.search import Room
 from mtflms.units import MIB
 
 TINY = 256
-_FEATURES = "view control multi impure scratch stays unorderable host host_variable small summary"
+_FEATURES = "view control multi impure scratch stays unorderable host host_variable small summary overwrites"
 ROOFLINE = Roofline(1e-6, {"matmul": 1e-12, "stream": 2e-12, "transpose": 4e-12})
 
 
@@ -160,6 +160,8 @@ class _Random:
             "stays": "excluded" if self.has("stays") and chance.random() < 0.5 else "",
             "orderable": not (self.has("unorderable") and chance.random() < 0.5),
         }
+        if self.odds["overwrites"]:
+            drawn["overwrites"] = tuple(range(len(inputs)))
         if self.has("control") and (earlier := [t for t in b.tensors[-8:] if b.ops[t.op].orderable]):
             drawn["after"] = (chance.choice(earlier).op,)
         b.op(*inputs, card=HOST if self.has("host") and chance.random() < 0.5 else card, **drawn | fields)

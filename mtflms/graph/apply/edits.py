@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -18,12 +18,13 @@ from mtflms.graph.apply.editor import Editor
 from mtflms.graph.apply.state import move_state
 from mtflms.graph.control_flow import Conditions
 from mtflms.graph.kernels import gpu_kernel
-from mtflms.graph.nodes import SCOPE, Node, identity, producer, pruned
+from mtflms.graph.nodes import SCOPE, Node, constant, identity, producer, pruned
 from mtflms.graph.op_types import ENTERS, TO_CARD, TO_HOST
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.reader import Reading, Site
 from mtflms.graph.step import Step
 from mtflms.planner.edits import Edits, NewOp
+from mtflms.planner.nursery import Nursery
 from mtflms.planner.program import HOST
 from mtflms.planner.streaming import Streamed
 
@@ -70,6 +71,7 @@ class _Rewriter:
     def __init__(self, editor: Editor, reading: Reading) -> None:
         self.editor, self.program = editor, reading.program
         self.sites, self.tensors = list(reading.sites), list(reading.tensors)
+        self._entered: dict[str, Node] = {}
 
     def apply(self, edits: Edits) -> None:
         editor, sites = self.editor, self.sites
@@ -117,6 +119,24 @@ class _Rewriter:
             again = self.editor.add(node("AssignVariableOp", (assign.inputs[0], copy.output()), "dtype"))
             self.sites[index] = site._replace(exits=(again.name,))
 
+    def _nursery(self, nursery: Nursery, card: str) -> Site:
+        """A temporary variable that is never destroyed lasts until the step ends. See Note [Nursery]."""
+        elements = nursery.slot_bytes // tf.float32.size
+        shape = self.editor.add(constant("nursery/shape", [elements], tf.int32, card))
+        wall = Node("", "TemporaryVariable", device=card).with_attrs(dtype=tf.float32, shape=tf.TensorShape([elements]))
+        slot = Node("", "Empty", (shape.output(),), device=card).with_attrs(dtype=tf.float32)
+        row: list[Node] = []
+        for number in range(2 * nursery.slots + 1):
+            block = (slot if number % 2 else wall)._replace(name=f"nursery/{number}")
+            row.append(self.editor.add(block.waiting_for(*(own.name for own in row[-1:]))))
+        end = self._holding("nursery/end", [own.output() for own in row[1::2]], tf.float32, card, row[-1].name)
+        return Site(end.name, entries=(row[0].name,), exits=(end.name,))
+
+    def _holding(self, name: str, tensors: Sequence[str], dtype: tf.DType, card: str, *after: str) -> Node:
+        """It launches nothing."""
+        node = Node(name, "ShapeN", tuple(tensors), after, card)
+        return self.editor.add(node.with_attrs(T=dtype, N=len(tensors), out_type=tf.int64))
+
     @property
     def _iteration(self) -> tuple[str, ...]:
         return self.editor.iteration(self.program)
@@ -126,24 +146,37 @@ class _Rewriter:
         if new.kind == "repeat":
             old = editor.nodes[self.sites[new.of].node]
             device = host_of(old.device) if new.card == HOST else self.program.cards[new.card]
-            node = editor.add(old._replace(name=f"again/{old.name}", inputs=inputs, device=device))
-            editor.repeats[node.name] = old.name
+            site = Site(editor.add(old._replace(name=f"again/{old.name}", inputs=inputs, device=device)).name)
+            editor.repeats[site.node] = old.name
         elif new.kind == "barrier":
-            node = editor.gate("barrier", self.program.cards[new.card], self._iteration)
+            site = Site(editor.gate(f"barrier/{len(editor.nodes)}", self.program.cards[new.card], self._iteration).name)
+        elif new.kind == "nursery":
+            site = self._nursery(new.nursery, self.program.cards[new.card])
         else:
-            device, dtype = self.program.cards[new.card], self._dtypes[new.inputs[0]]
-            if dtype == tf.resource:  # The Program has one tensor for a variable, and for what is read from it.
-                source = editor.nodes[producer(inputs[0])]
-                dtype = source.dtype("dtype" if source.op == "ReadVariableOp" else "T")
-            if new.kind == "to_card" and editor.nodes[producer(inputs[0])].op in ENTERS:
-                # TensorFlow moves an Enter to the device of its only reader, which would load it for the whole loop.
-                inputs = (editor.add(identity("on_host", inputs[0], dtype, host_of(device), self._iteration)).output(),)
-            origin = producer(inputs[0]).removeprefix(f"{SCOPE}/to_host/").removeprefix(f"{SCOPE}/")
-            node = editor.add(Node(f"{new.kind}/{origin}", _COPIES[new.kind], inputs, (), device).with_attrs(T=dtype))
-        self.sites.append(Site(node.name))
-        self.tensors += map(node.output, range(len(new.outputs)))
+            site = Site(self._moving(new, inputs[0]).name)
+        self.sites.append(site)
+        self.tensors += (f"{site.node}:{number}" for number in range(len(new.outputs)))
         like = self.program.ops[new.of].outputs if new.kind == "repeat" else new.inputs
-        self._dtypes += [self._dtypes[tensor] for tensor in like]
+        self._dtypes += [self._dtypes[tensor] for tensor in like[: len(new.outputs)]]
+
+    def _moving(self, new: NewOp, tensor: str) -> Node:
+        editor, card, dtype = self.editor, self.program.cards[new.card], self._dtypes[new.inputs[0]]
+        source = editor.nodes[producer(tensor)]
+        if dtype == tf.resource:  # The Program has one tensor for a variable, and for what is read from it.
+            dtype = source.dtype("dtype" if source.op == "ReadVariableOp" else "T")
+        name = f"{new.kind}/{source.name.removeprefix(f'{SCOPE}/to_host/').removeprefix(f'{SCOPE}/')}"
+        if new.kind == "release":
+            return self._holding(name, [tensor], dtype, card)
+        if new.kind == "receive":  # TensorFlow copies its output.
+            return editor.add(identity(name, tensor, dtype, source.device, self._iteration))
+        if new.kind != "to_host" and source.op in ENTERS:
+            # TensorFlow moves an Enter to the device of its only reader, which would load it for the whole loop.
+            if tensor not in self._entered:
+                self._entered[tensor] = editor.add(identity("on_host", tensor, dtype, host_of(card), self._iteration))
+            tensor = self._entered[tensor].output()
+        if new.kind == "await":  # It takes its input in host memory, as the load does, and so from the same receive.
+            return editor.add(Node(name, "_HostCast", (tensor,), (), card).with_attrs(SrcT=dtype, DstT=dtype))
+        return editor.add(Node(name, _COPIES[new.kind], (tensor,), (), card).with_attrs(T=dtype))
 
     @functools.cached_property
     def _dtypes(self) -> list[tf.DType]:

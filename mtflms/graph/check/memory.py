@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.nodes import port, producer
+from mtflms.graph.check.values import TAKE_ROOM
+from mtflms.graph.nodes import Node, Shape, port, producer
 from mtflms.graph.op_types import ENTERS
 from mtflms.graph.read.loops import read_step
 from mtflms.graph.read.reader import Context, Reading
@@ -47,6 +48,8 @@ def _specs(context: Context, final: Step, values: Mapping[str, str], repeats: Ma
                 shape = tuple(dim.size for dim in source.attrs["shape"].shape.dim)
                 spec = Spec(source.dtype("dtype"), shape, len(shape))
             specs[name] = (spec,)
+        elif name not in specs and node.op in TAKE_ROOM:
+            specs[name] = (Spec(node.dtype("dtype"), _shape_taken(final, node), 1),)
         elif name not in specs and node.op == "Identity":
             specs[name] = (specs[producer(node.inputs[0])][port(node.inputs[0])],)
         elif (
@@ -54,6 +57,12 @@ def _specs(context: Context, final: Step, values: Mapping[str, str], repeats: Ma
         ):  # It makes nothing, or it is there only to be waited for, and makes a number on the host.
             specs[name] = (Spec(tf.int32, (), 0),) * {"Const": 1, "Merge": 2}.get(node.op, 0)
     return specs
+
+
+def _shape_taken(final: Step, node: Node) -> Shape:
+    if node.op == "Empty":
+        return tuple(tf.make_ndarray(final.nodes[producer(node.inputs[0])].attrs["value"].tensor).tolist())
+    return tuple(dim.size for dim in node.attrs["shape"].shape.dim)
 
 
 def _chains(reading: Reading, card: int, chains: Sequence[tuple[int, Sequence[str]]]) -> Chains:

@@ -9,14 +9,14 @@ from tensorflow.python.eager.context import anonymous_name
 
 from mtflms.graph.control_flow import Conditions
 from mtflms.graph.nodes import Node, Nodes, port, producer
-from mtflms.graph.op_types import TO_CARD, TO_HOST, is_pure, written_inputs
+from mtflms.graph.op_types import ASSIGNS, TO_CARD, TO_HOST, is_pure, written_inputs
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
 from mtflms.planner.bound_check import BrokenPlanError
 
 COPIES = (TO_HOST, TO_CARD, "DeepCopy")
 _PASS_ON = (*COPIES, "Identity", "ReadVariableOp", "DestroyTemporaryVariable")
-_ASSIGNS = ("Assign", "AssignVariableOp")
+TAKE_ROOM = ("Empty", "TemporaryVariable")  # They do nothing else, unless something reads them.
 
 
 class Match(NamedTuple):
@@ -48,7 +48,7 @@ def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
         raise BrokenPlanError("the step would return something else")
     require_all_run(step, final, lambda op_type: not is_pure(op_type))
     found = Match({}, {}, {}, [])
-    added = [node for name, node in new.items() if name not in old and node.op in _ASSIGNS]
+    added = [node for name, node in new.items() if name not in old and node.op in ASSIGNS]
     fill_of = {producer(node.inputs[0]): node for node in added}
     changed: dict[str, tuple[str, int]] = {}  # For a scratch variable, who changes it.
     for name, node in new.items():
@@ -75,7 +75,7 @@ def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
         if name not in found.value:
             node = new[name]
             source = fill_of[name].inputs[1] if _is_scratch(node) and name in fill_of else (*node.inputs, "")[0]
-            if not source or not (_is_scratch(node) or node.op in (*_PASS_ON, *_ASSIGNS)):
+            if not source or not (_is_scratch(node) or node.op in (*_PASS_ON, *ASSIGNS)):
                 raise BrokenPlanError(f"{name} makes a value that the step does not have")
             found.value[name] = value(source)
         return found.value[name]
@@ -91,7 +91,7 @@ def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
                 for own, _ in gained
             ):
                 raise BrokenPlanError(f"{name} would run under another condition")
-        elif not is_pure(node.op):
+        elif not is_pure(node.op) and (node.op not in TAKE_ROOM or name in fill_of):
             value(node.output())
     for node in assigns:
         if value(node.inputs[1]) != value(node.inputs[0]):

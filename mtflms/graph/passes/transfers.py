@@ -12,10 +12,9 @@ from collections.abc import Collection, Iterable, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.control_flow import Conditions
 from mtflms.graph.kernels import shared_inputs
-from mtflms.graph.nodes import SCOPE, Node, Nodes, producer, reached_from
-from mtflms.graph.op_types import TO_CARD, VARIABLES, written_inputs
+from mtflms.graph.nodes import Node, Nodes, producer, reached_from
+from mtflms.graph.op_types import ASSIGNS, VARIABLES, written_inputs
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
 from mtflms.graph.variables import bytes_of
@@ -25,9 +24,8 @@ BROADCAST = "HorovodBroadcast"
 ADOPTS_ITS_INPUT = "_grappler_relax_allocator_constraints"
 
 _FEW_ELEMENTS = 256
+_COPIES = 3  # An initializer makes so many, as in `random * scale + mean`.
 _MOVERS = frozenset({"Cast", "Split", "SplitV", "Slice", "ConcatV2", "Pack", "Unpack", "Reshape", "Transpose"})
-_SOURCES = VARIABLES | {"RestoreV2", BROADCAST}
-_ASSIGNS = ("Assign", "AssignVariableOp")
 _READS = frozenset({"Identity", "ReadVariableOp"})
 
 
@@ -44,18 +42,18 @@ def keep_off_the_cards(step: Step, host_state: Collection[str], room_bytes: int)
     nodes = step.nodes
     users = [node for node in nodes.values() if any(producer(tensor) in host_state for tensor in node.inputs)]
     moved = {node.name for node in users} | _making(nodes, [node for node in users if written_inputs(node.op)])
-    moved.update(name for _, path in _transfers(nodes) for name in path if nodes[name].op in _MOVERS)
-    # A card makes first values faster than it can send them. Where they fit it all at once they stay, since the
-    # host's kernels may round them differently.
-    starts = [node for node in nodes.values() if _is_initializer(node) and _is_on_host(nodes[producer(node.inputs[0])])]
+    moved.update(name for path in _transfers(nodes) for name in path if nodes[name].op in _MOVERS)
+    # Where first values fit the card all at once they are made there, since the host may round them differently.
+    starts = [node for node in nodes.values() if is_initializer(node) and _is_on_host(nodes[producer(node.inputs[0])])]
     made = [nodes[producer(node.inputs[0])] for node in starts if not _is_on_host(nodes[producer(node.inputs[1])])]
     return _on_host(step, moved | _making(nodes, starts) if 2 * sum(map(bytes_of, made)) > room_bytes else moved)
 
 
-def first_values_on_host(step: Step) -> Step:
-    """Made on the card, they would leave the variables scattered among their temporaries, or sharing one buffer."""
-    starts = [node for node in step.nodes.values() if _is_initializer(node)]
-    large = [node for node in starts if bytes_of(step.nodes[producer(node.inputs[0])]) >= LEAST_BYTES]
+def first_values_on_host(step: Step, room_bytes: int) -> Step:
+    """Those for whose temporaries the card has no room: `room_bytes` is what its variables leave."""
+    starts = [node for node in step.nodes.values() if is_initializer(node)]
+    least_bytes = max(LEAST_BYTES, room_bytes // _COPIES)
+    large = [node for node in starts if bytes_of(step.nodes[producer(node.inputs[0])]) >= least_bytes]
     return _on_host(step, _making(step.nodes, large) - {node.name for node in large})
 
 
@@ -66,45 +64,29 @@ def constants_on_host(step: Step) -> Step:
     return _on_host(step, [name for name, shape in shapes.items() if shape.num_elements() > _FEW_ELEMENTS])
 
 
-def one_at_a_time(step: Step) -> Step:
-    """For a card with no room for its variables twice: each value from the host waits until the last is assigned."""
-    nodes, conditions = dict(step.nodes), Conditions(step.nodes)
-    previous: dict[str, str] = {}
-    starts = (own for own in nodes.values() if _is_initializer(own) and _is_on_host(nodes[producer(own.inputs[1])]))
-    restores = (own for own, _ in _transfers(step.nodes) if not _is_initializer(own))
-    for assign in (*starts, *restores):
-        card = nodes[producer(assign.inputs[0])].device
-        if "GPU" in card and not conditions.of_node(assign.name):
-            after = (previous[card],) if card in previous else ()
-            copy = Node(f"{SCOPE}/restore/{assign.name}", TO_CARD, assign.inputs[1:], after, card)
-            nodes[copy.name] = copy.with_attrs(T=assign.dtype("T" if assign.op == "Assign" else "dtype"))
-            nodes[assign.name], previous[card] = assign._replace(inputs=(assign.inputs[0], copy.output())), assign.name
-    return step.with_nodes(nodes) if previous else step
-
-
-def pin_state(step: Step, host_state: Collection[str]) -> Step:
-    """Keeps state on the host in pinned memory, which a card reads by itself while its kernels run.
+def pin_state(step: Step) -> Step:
+    """Keeps ref variables on the host in pinned memory, which a card reads by itself while its kernels run.
 
     A ref variable keeps for life the buffer of its first assignment, and Grappler lets a restore hand over its
     pageable one. Each load from that would first be copied by the thread that launches the kernels.
     """
-    assigns = (node for node in step.nodes.values() if node.op == "Assign" and producer(node.inputs[0]) in host_state)
+    assigns = (node for node in step.nodes.values() if node.op == "Assign" and _is_on_host(node))
     pinned = {node.name: node.with_attrs(**{ADOPTS_ITS_INPUT: None}) for node in assigns}
     return dataclasses.replace(step, nodes={**step.nodes, **pinned})
 
 
-def _transfers(nodes: Nodes) -> Iterator[tuple[Node, set[str]]]:
-    """Each assignment whose value is only moved there, from or to the host, with the nodes on the way."""
+def _transfers(nodes: Nodes) -> Iterator[set[str]]:
+    """The nodes on the way of each value that is only moved to be assigned or saved, from or to the host."""
 
     def sources(name: str) -> list[str]:
         return list(map(producer, nodes[name].inputs)) if nodes[name].op in _MOVERS | _READS else []
 
-    for assign in (node for node in nodes.values() if node.op in _ASSIGNS):
-        path = reached_from([producer(assign.inputs[1])], sources)
-        ends = [nodes[name] for name in path if nodes[name].op in _SOURCES]
-        only_moves = all(nodes[name].op in _MOVERS | _READS | _SOURCES | {"Const"} for name in path)
-        if ends and only_moves and any(map(_is_on_host, (*ends, nodes[producer(assign.inputs[0])]))):
-            yield assign, path
+    for end in (node for node in nodes.values() if node.op in ASSIGNS or node.op == "SaveV2"):
+        path = reached_from(map(producer, end.inputs[3:] if end.op == "SaveV2" else end.inputs[1:]), sources)
+        ends = [nodes[name] for name in path if nodes[name].op not in _MOVERS | _READS | {"Const"}]
+        is_moved = all(node.op in VARIABLES or _is_on_host(node) for node in ends)
+        if end.op == "SaveV2" or (is_moved and any(map(_is_on_host, (end, *ends)))):
+            yield path
 
 
 def _making(nodes: Nodes, assigns: Iterable[Node]) -> set[str]:
@@ -126,5 +108,5 @@ def _is_on_host(node: Node) -> bool:
     return "CPU" in node.device
 
 
-def _is_initializer(node: Node) -> bool:
-    return node.op in _ASSIGNS and node.name == f"{producer(node.inputs[0])}/Assign"
+def is_initializer(node: Node) -> bool:
+    return node.op in ASSIGNS and node.name == f"{producer(node.inputs[0])}/Assign"

@@ -32,6 +32,23 @@ class Operand(NamedTuple):
 _VIEWS = ALIASES | {"ReadVariableOp"}
 _REDUCTIONS = names("Sum Mean Max Min Prod All Any")
 _ALIASES_IF_SAME_SIZE = _REDUCTIONS | names("Tile BroadcastTo Pad PadV2 Slice")
+# The inputs that a kernel tries to write its output over, in turn.
+_OVERWRITTEN = {
+    op_type: positions
+    for positions, op_types in {
+        (0,): "Abs Neg Exp Log Log1p Expm1 Tanh Sigmoid Sqrt Rsqrt Square Reciprocal Erf Sin Cos Floor Sign Relu Relu6 "
+        "Elu Selu LeakyRelu Softplus Softmax LogSoftmax BiasAdd ZerosLike OnesLike Snapshot Ceil Round "
+        "Softsign LogicalNot ClipByValue",
+        (
+            0,
+            1,
+        ): "Add AddV2 Sub Mul RealDiv DivNoNan Maximum Minimum Pow SquaredDifference TanhGrad SigmoidGrad SqrtGrad "
+        "RsqrtGrad ReluGrad Relu6Grad EluGrad SeluGrad LeakyReluGrad SoftplusGrad Div MulNoNan "
+        "FloorDiv FloorMod LogicalAnd LogicalOr",
+        (1, 2): "Select SelectV2",
+    }.items()
+    for op_type in op_types.split()
+}
 _SHAPE_ONLY = names("Shape ShapeN Size Rank NoOp Const Placeholder ControlTrigger Merge RefMerge") | VARIABLES
 _KINDS = {
     op_type: kind
@@ -80,6 +97,14 @@ def viewed_input(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operan
         whole = inputs[source]
         return source if axis == (0,) and whole.shape and whole.bytes // whole.shape[0] % 64 == 0 else None
     return None
+
+
+def overwritten_inputs(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> tuple[int, ...]:
+    """The positions of the inputs that the output can take the place of."""
+    positions = range(len(inputs)) if node.op == "AddN" else _OVERWRITTEN.get(node.op, ())
+    if not positions or any(own.is_measured for own in (*inputs, *outputs)):
+        return ()
+    return tuple([at for at in positions if inputs[at].elements == outputs[0].elements])
 
 
 def work_of(

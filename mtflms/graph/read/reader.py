@@ -18,7 +18,7 @@ from mtflms.graph.nodes import Node, Shape, behind, port, producer
 from mtflms.graph.op_types import GIVERS, MERGES, TAKERS, has_effect, is_collective, is_pure, written_inputs
 from mtflms.graph.placer import card_named
 from mtflms.graph.read.convolutions import Backend
-from mtflms.graph.read.op_costs import Operand, viewed_input, work_of
+from mtflms.graph.read.op_costs import Operand, overwritten_inputs, viewed_input, work_of
 from mtflms.graph.read.shapes import OPAQUE_TYPES, Specs
 from mtflms.graph.step import Step
 from mtflms.graph.variables import copied_on_read, variable_of
@@ -69,6 +69,7 @@ class Context:
     limits: Limits = field(default_factory=Limits)
     resize: Callable[[Shape], Shape] | None = None  # Reads the step as if it had other sizes.
     unsized: list[str] = field(default_factory=list)
+    copying: frozenset[str] = frozenset()  # Types of op that write over an input elsewhere, but not on these cards.
 
     def card_of(self, node: Node) -> int:
         card = card_named(node.device, self.cards)
@@ -232,6 +233,7 @@ class Builder:
             has_effect=has_effect(node.op),
             is_collective=may_block,
             stack=context.stack_of.get(node.name, ""),
+            overwrites=() if node.op in context.copying else overwritten_inputs(node, operands, outputs),
         )
         self.add_op(op, Site(node.name), node.name)
 
@@ -243,7 +245,8 @@ class Builder:
     def _fields(self, node: Node, card: int, is_view: bool) -> dict[str, Any]:
         """Those that all of the node's outputs have in common."""
         context = self.context
-        fields: dict[str, Any] = {"role": "constant"} if node.op == "Const" else {}
+        is_kept = node.op == "Const" or (node.op == "TemporaryVariable" and not context.step.readers[node.name])
+        fields: dict[str, Any] = {"role": "constant"} if is_kept else {}
         as_made = _GRAPPLERS_SCOPES.sub("", node.name) if context.exclude else ""
         if pattern := next((own for own in context.exclude if re.search(own, as_made)), None):
             fields["stays_because"] = f"{_EXCLUDED} {pattern!r}"

@@ -8,15 +8,20 @@ namespace {
 
 class MappedRegions : public tsl::SubAllocator {
  public:
-  MappedRegions() : SubAllocator({}, {}) {}
+  // Pinned memory is resident from the start, whether it is used or not.
+  explicit MappedRegions(bool is_pinned = false)
+      : SubAllocator({}, {}), flags_(is_pinned ? MAP_POPULATE : MAP_NORESERVE) {}
   void* Alloc(size_t, size_t bytes, size_t* received) override {
     *received = bytes;
     void* region = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+                        MAP_PRIVATE | MAP_ANONYMOUS | flags_, -1, 0);
     return region == MAP_FAILED ? nullptr : region;
   }
   void Free(void* region, size_t bytes) override { munmap(region, bytes); }
   bool SupportsCoalescing() const override { return false; }
+
+ private:
+  const int flags_;
 };
 
 // The compute stream that this thread holds, and its time away from it.
@@ -54,7 +59,7 @@ Allocator* PinnedPool(const GPUOptions& options) {
     if (mib <= 0) mib = Setting("TF_GPU_HOST_MEM_LIMIT_IN_MB", 1 << 17);
     tsl::BFCAllocator::Options pool;
     pool.allow_growth = !options.experimental().gpu_host_mem_disallow_growth();
-    pinned_pool = new tsl::BFCAllocator(std::make_unique<MappedRegions>(),
+    pinned_pool = new tsl::BFCAllocator(std::make_unique<MappedRegions>(true),
                                         mib * kMiB, "gpu_host_bfc", pool);
   });
   return pinned_pool;

@@ -1,0 +1,143 @@
+"""Has a run that initializes, restores or saves take one variable after another.
+
+TensorFlow would start on all of them at once. That needs the room for every variable twice, and leaves those of a card
+scattered among the holes of their temporaries, where a plan counts on free memory in one piece. So each turn waits for
+the last, and a first value comes to its card from the host, when nothing else is there but the variables before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.graph.control_flow import Conditions
+from mtflms.graph.kernels import input_types
+from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, inputs_first, needed_by, producer
+from mtflms.graph.op_types import ASSIGNS, ENTERS, PLACEHOLDERS, TO_CARD, TO_HOST, VARIABLES, is_collective
+from mtflms.graph.passes.transfers import ADOPTS_ITS_INPUT, is_initializer
+from mtflms.graph.placer import host_of
+from mtflms.graph.step import Step
+from mtflms.graph.variables import bytes_of, variable_of
+from mtflms.planner.state import LEAST_BYTES
+
+_THERE_ALREADY = VARIABLES | PLACEHOLDERS | {"Const"}
+
+
+def one_at_a_time(step: Step, host_state: Collection[str]) -> Step:
+    """`host_state` are the variables to keep in pinned memory."""
+    if any(node.op in ENTERS for node in step.nodes.values()):
+        return step
+    turns = _Turns(step, host_state)
+    for node in step.nodes.values():
+        turns.take(node)
+    return step.with_nodes(turns.nodes) if turns.last else step
+
+
+class _Turns:
+    def __init__(self, step: Step, host_state: Collection[str]) -> None:
+        self.step, self.nodes, self.host_state, self.last = step, dict(step.nodes), host_state, tuple[str, ...]()
+        self._conditions, self._on_host = Conditions(step.nodes), dict[str, str]()
+        assigns = [node for node in step.nodes.values() if node.op in ASSIGNS]
+        self._first = {n.name for n in assigns if is_initializer(n) or _comes_from_the_host(step.nodes, n.inputs[1])}
+        # A read that races with an assignment keeps its head start. And ranks may differ in the order of their turns.
+        later = {producer(node.inputs[0]) for node in assigns if not is_initializer(node)}
+        reads = [
+            node.name for name in later for node in step.readers[name] if node.op in ("Identity", "ReadVariableOp")
+        ]
+        collectives = [name for name, node in step.nodes.items() if is_collective(node.op)]
+        self._seen = needed_by(step.nodes, [*reads, *collectives])
+
+    def take(self, node: Node) -> None:
+        variable = variable_of(self.step.nodes, node.inputs[0]) if node.op in ASSIGNS else None
+        is_large = variable is not None and bytes_of(variable) >= LEAST_BYTES
+        is_on_card = variable is not None and "GPU" in variable.device and _can_be_copied(variable.dtype("dtype"))
+        is_first = node.name in self._first and (is_large or is_on_card)
+        would_move = node.op == "AssignVariableOp" and is_large and is_on_card
+        if not (is_first or would_move or node.op == "SaveV2") or self._conditions.of_node(node.name):
+            return
+        own = inputs_first([node.name], lambda name: [n for n in self.step.nodes[name].before if n not in self._seen])
+        self._seen.update(own)
+        waiting = {name for name in own if self.step.nodes[name].op not in _THERE_ALREADY}
+        for name in (name for name in own if name in waiting):
+            self._hold_back(self.nodes[name], waiting)
+        node = self.nodes[node.name]
+        if variable and is_on_card:
+            node = self._to_card(node, variable) if is_first else self._in_place(node, variable)
+        elif variable and variable.name in self.host_state and node.op == "AssignVariableOp":
+            node = self._pinned(node, variable)
+        self.nodes[node.name], self.last = node, (node.name,)
+
+    def _add(self, like: Node, op_type: str, device: str, *inputs: str, **attrs: object) -> Node:
+        node = Node(f"{SCOPE}/turn/{like.name}/{len(self.nodes)}", op_type, inputs, self.last, device)
+        self.nodes[node.name] = node.with_attrs(**attrs)
+        return self.nodes[node.name]
+
+    def _hold_back(self, node: Node, waiting: Collection[str]) -> None:
+        """A tensor crosses to another device as soon as it exists, whatever its reader waits for."""
+        inputs = list(node.inputs)
+        for at, (tensor, dtype) in enumerate(zip(node.inputs, input_types(node), strict=False)):
+            source = self.nodes[producer(tensor)]
+            is_value = not (at == 0 and node.op in ASSIGNS) and dtype != tf.resource and source.op != "Const"
+            if tensor in self._on_host and node.op not in ASSIGNS:  # Or else it would have stayed on the card till now.
+                inputs[at] = self._add(
+                    node, "Identity", host_of(source.device), self._on_host[tensor], T=dtype
+                ).output()
+            elif is_value and source.op in VARIABLES and "GPU" in source.device and "CPU" in node.device:
+                inputs[at] = self._add(node, "Identity", source.device, tensor, T=dtype).output()
+        is_a_start = not node.op.endswith("Merge") and all(name not in waiting for name in node.before)
+        self.nodes[node.name] = node._replace(inputs=tuple(inputs)).waiting_for(*self.last * is_a_start)
+
+    def _to_card(self, assign: Node, variable: Node) -> Node:
+        value, dtype, card = assign.inputs[1], variable.dtype("dtype"), variable.device
+        source = self.nodes[producer(behind(self.nodes, value, "Identity"))]
+        if source.op == "Fill" or "CPU" in source.device:  # One Fill may serve many variables.
+            for name in {source.name, producer(value)}:
+                self.nodes[name] = self.nodes[name]._replace(device=host_of(self.nodes[name].device or card))
+        else:
+            if value not in self._on_host:
+                self._on_host[value] = self._add(assign, TO_HOST, card, value, T=dtype).output()
+            value = self._on_host[value]
+        load = self._add(assign, TO_CARD, card, value, T=dtype)
+        self.nodes[load.name] = load.waiting_for(*self._emptied(assign, variable, value))
+        adopts = {ADOPTS_ITS_INPUT: True} if assign.op == "Assign" else {}
+        return assign._replace(inputs=(assign.inputs[0], load.output())).with_attrs(**adopts)
+
+    def _in_place(self, assign: Node, variable: Node) -> Node:
+        if not (emptied := self._emptied(assign, variable, assign.inputs[1])):
+            return assign
+        copy = self._add(assign, "DeepCopy", variable.device, assign.inputs[1], T=variable.dtype("dtype"))
+        self.nodes[copy.name] = copy.waiting_for(*emptied)
+        return assign._replace(inputs=(assign.inputs[0], copy.output()))
+
+    def _emptied(self, assign: Node, variable: Node, value: str) -> list[str]:
+        """A resource variable adopts its new value's buffer. If its old one is freed first, that is the best fit."""
+        users = {node.name for node in self.step.readers[variable.name]} - {assign.name}
+        is_alone = not users or users <= needed_by(self.step.nodes, assign.before)
+        if assign.op == "Assign" or not is_alone or assign.attrs["validate_shape"].b:
+            return []
+        dtype, card = variable.dtype("dtype"), variable.device
+        nothing = self._add(assign, "Const", card, **constant("", [], dtype).attrs)
+        shapeless = self._add(
+            assign, "PlaceholderWithDefault", card, nothing.output(), dtype=dtype, shape=tf.TensorShape(None)
+        )
+        empty = self._add(assign, "AssignVariableOp", card, assign.inputs[0], shapeless.output(), dtype=dtype)
+        self.nodes[empty.name] = empty.waiting_for(producer(value), *assign.after)
+        return [empty.name]
+
+    def _pinned(self, assign: Node, variable: Node) -> Node:
+        """An Assign is the one op of the host that always asks for pinned memory."""
+        host, dtype, name = variable.device, variable.dtype("dtype"), f"{SCOPE}/{assign.name}"
+        made = self._add(assign, "TemporaryVariable", host, dtype=dtype, shape=tf.TensorShape([0]), var_name=name)
+        filled = self._add(assign, "Assign", host, made.output(), assign.inputs[1], T=dtype, validate_shape=False)
+        taken = self._add(assign, "DestroyTemporaryVariable", host, filled.output(), T=dtype, var_name=name)
+        return assign._replace(inputs=(assign.inputs[0], taken.output()))
+
+
+def _comes_from_the_host(nodes: Nodes, value: str) -> bool:
+    """As what is restored or fed does, and a slice of Mesh TF's. An op that only hands it on may have no device yet."""
+    return "CPU" in nodes[producer(behind(nodes, value, "Identity"))].device
+
+
+def _can_be_copied(dtype: tf.DType) -> bool:
+    return dtype.is_floating or dtype.is_complex or dtype in (tf.int64, tf.bool)

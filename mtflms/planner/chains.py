@@ -1,0 +1,252 @@
+"""Makes each card's Timeline of an ordered Program.
+
+Note [The chain]: TensorFlow runs any op that is ready, so an order that is only assumed bounds nothing. The ops that
+touch a buffer of any size that matters are chained by control edges. An op that is not chained, like an allreduce or
+a product of scalars, is counted from the last link of the chain that it waits for to the first link that waits for it.
+
+Note [Receives]: TensorFlow copies a tensor to another card as soon as it is made, wherever that card is in its own
+chain just then. So the copy waits until its first reader's turn has come. The sender's chain waits for that reader in
+turn, and then lets go of the tensor: at once if the two cards keep pace, as those of a mesh do, and otherwise later.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+
+from mtflms.planner import nursery
+from mtflms.planner.costs import Roofline
+from mtflms.planner.order import Order
+from mtflms.planner.program import HOST, NONE, RECEIVE, Program
+from mtflms.planner.timeline import Step, Timeline, activation_peak
+
+_SAME_PACE = 0.01  # The share of its step by which a card may be behind another.
+
+
+def build_timelines(
+    program: Program, order: Order, capacities: Mapping[int, int], rooflines: Mapping[int, Roofline]
+) -> dict[int, Timeline]:
+    """Returns a Timeline for each card in `capacities`, with no nursery. A loop's step lacks its bytes and seconds."""
+    views = {card: _Card(program, order, card, capacity, rooflines[card]) for card, capacity in capacities.items()}
+    predecessors = [list(before) for before in program.predecessors]
+    waits = defaultdict(list)
+    for reader, op in _senders_waits(program, views) if len(views) > 1 else ():
+        waits[op].append(reader)
+        predecessors[op].append(reader)
+    for before, op in itertools.chain(order.guards, *(itertools.pairwise(view.chain) for view in views.values())):
+        predecessors[op].append(before)
+    awaiting = {op for view in views.values() for op in view.chain}
+    for op in order.ops:
+        if program.ops[op].is_collective or not awaiting.isdisjoint(predecessors[op]):
+            awaiting.add(op)
+    return {card: view.timeline(predecessors, waits, awaiting) for card, view in views.items()}
+
+
+def _senders_waits(program: Program, views: Mapping[int, _Card]) -> Iterator[tuple[int, int]]:
+    """Each first reader of a tensor from another card, with the op there that waits for it. See Note [Receives]."""
+    for op in (op for op in program.ops if op.type == RECEIVE and op.card in views):
+        source = program.buffer_of[op.inputs[0]]
+        sender, step = views.get(program.tensors[source].card), views[op.card].first_read.get(op.outputs[0])
+        if sender and step and source in sender.size:
+            reader, due = views[op.card].chain[step - 1], views[op.card].clock[step - 1]
+            link = max(
+                sender.steps_before(reader), bisect.bisect_left(sender.clock, due - _SAME_PACE * sender.clock[-1])
+            )
+            yield from ((reader, own) for own in sender.chain[link : link + 1])
+
+
+class _Card:
+    """Sorts one card's ops into the chained and the unchained."""
+
+    def __init__(self, program: Program, order: Order, card: int, capacity: int, roofline: Roofline) -> None:
+        self.program, self.order, self.card = program, order, card
+        values = {index: tensor.bytes for index, tensor in program.buffers_on(card) if tensor.role == "value"}
+        small_limit = nursery.small_limit(capacity)
+        self.size = {index: size for index, size in values.items() if size > small_limit}
+        self.small = {index: size for index, size in values.items() if size <= small_limit}
+        self.chain: list[int] = []
+        self.unchained: list[int] = []
+        awaited = {*program.targets, *(before for op in program.ops for before in op.after)}
+        for index in order.ops:
+            op = program.ops[index]
+            here = program.runs_on(op, card)
+            matters = self._followed(op.inputs + op.outputs) or (here and op.workspace_bytes > small_limit)
+            if program.is_view[index]:
+                # A view runs when its reader needs it, and is made again on a copy. Only an edge from it holds it.
+                if matters and index in awaited:
+                    (self.chain if here and op.orderable else self.unchained).append(index)
+            elif here and op.orderable and (matters or op.writes or op.loop):
+                self.chain.append(index)
+            elif matters:
+                self.unchained.append(index)
+        self.step_of = {op: step for step, op in enumerate(self.chain, start=1)}
+        self.steps = [Step(NONE), *self._chained_steps(roofline), Step(NONE)]
+        self.clock = list(itertools.accumulate(step.seconds for step in self.steps))  # When each step ends.
+        self.first_read = {buffer: at for at, step in reversed(list(enumerate(self.steps))) for buffer in step.reads}
+
+    def steps_before(self, op: int) -> int:
+        """How many links come before it in the order. An edge from it to any later one closes no cycle."""
+        return bisect.bisect_right(self.chain, self._turn[op], key=self._turn.__getitem__)
+
+    @functools.cached_property
+    def _turn(self) -> dict[int, int]:
+        return {op: at for at, op in enumerate(self.order.ops)}
+
+    def _followed(self, tensors: tuple[int, ...]) -> tuple[int, ...]:
+        owner, size = self.program.buffer_of, self.size
+        return tuple(dict.fromkeys([owner[tensor] for tensor in tensors if owner[tensor] in size]))
+
+    def _source(self, tensor: int) -> int:
+        """The buffer that a tensor shows, on whichever device. Each load of a variable reads it anew."""
+        program = self.program
+        while (op := program.ops[program.tensors[tensor := program.buffer_of[tensor]].op]).type == RECEIVE:
+            tensor = op.inputs[0]
+        return tensor
+
+    def _windows(self, predecessors: list[list[int]]) -> tuple[list[int], list[int]]:
+        """For each op, the last step that surely ends before it starts, and the first that surely starts after it."""
+        step_of = self.step_of
+        earliest, latest = [0] * len(predecessors), [len(self.chain) + 1] * len(predecessors)
+        for op in self.order.ops:
+            earliest[op] = step_of.get(op) or max([earliest[before] for before in predecessors[op]], default=0)
+        for op in reversed(self.order.ops):
+            step = step_of.get(op) or latest[op]
+            for before in predecessors[op]:
+                if step < latest[before]:
+                    latest[before] = step
+        return earliest, latest
+
+    def timeline(
+        self, predecessors: list[list[int]], waits: Mapping[int, list[int]], awaiting: Collection[int]
+    ) -> Timeline:
+        """`awaiting` are the ops that wait for any card's chain, or for another rank."""
+        program, size, step_of = self.program, dict(self.size), self.step_of
+        tensors, end = program.tensors, len(self.chain) + 1
+        movable = {index for index in size if not tensors[index].stays_because}
+        earliest, latest = self._windows(predecessors)
+        arrives, holds, stores, writes = (defaultdict[int, list[int]](list) for _ in range(4))
+        for index, op in enumerate(program.ops):
+            if op.writes:  # A writer that is not in this chain may run as soon as the last step that it waits for.
+                writes[earliest[index]] += op.writes
+        holds[end] += self._followed(program.results)
+        for index in self.unchained:
+            op = program.ops[index]
+            for buffer in self._followed(op.inputs):
+                if op.card == HOST and op.orderable and buffer in movable and tensors[buffer].op in step_of:
+                    stores[step_of[tensors[buffer].op]].append(buffer)
+                else:
+                    holds[latest[index]].append(buffer)
+        held = {buffer for own in holds.values() for buffer in own}  # These are TensorFlow's own copies, and stay so.
+        on_host, gated = dict[int, int](), set[int]()
+        for index in self.unchained:
+            op = program.ops[index]
+            made = [tensor for tensor in op.outputs if tensor in size]
+            if op.type == RECEIVE and made and made[0] not in held and made[0] in self.first_read:
+                # A buffer of int32 cannot be sent to the host, but one that comes from there need not be.
+                if tensors[op.inputs[0]].card == HOST and (made[0] in movable or tensors[made[0]].dtype == "int32"):
+                    on_host[made[0]] = self.steps_before(index) if index in awaiting else 0
+                else:
+                    gated.update(made)
+                    arrives[self.first_read[made[0]]] += made
+                continue
+            if op.workspace_bytes and op.card == self.card:
+                size[-1 - index] = op.workspace_bytes
+                made.append(-1 - index)
+            arrives[earliest[index]] += made
+            holds[latest[index]] += made
+
+        steps = list(self.steps)
+        waiting = {step_of[op]: tuple(readers) for op, readers in waits.items() if op in step_of}
+        for step in arrives.keys() | holds.keys() | stores.keys() | writes.keys() | waiting.keys():
+            steps[step] = steps[step]._replace(
+                arrives=tuple(arrives[step]),
+                holds=tuple(dict.fromkeys(holds[step])),
+                stores=tuple(dict.fromkeys(stores[step])),
+                writes=tuple(writes[step]),
+                waits=waiting.get(step, ()),
+            )
+        fixed_bytes = program.resident_bytes(self.card)
+        timeline = Timeline(steps, size, fixed_bytes, frozenset(movable.union(on_host)), on_host, frozenset(gated))
+        return dataclasses.replace(
+            timeline,
+            small_bytes=self._small_bytes(timeline, earliest, latest),
+            largest_small_bytes=max(self.small.values(), default=0),
+            early=tuple(dict.fromkeys(self._early(earliest))),
+            constant_bytes=program.constant_bytes(self.card),
+        )
+
+    def _small_bytes(self, timeline: Timeline, earliest: list[int], latest: list[int]) -> int:
+        """What the forward pass reads is kept to the end, since its reader may be repeated."""
+        program, small, end = self.program, self.small, len(self.chain) + 1
+        split, owner = activation_peak(timeline), program.buffer_of
+        last = {owner[result]: end for result in program.results if owner[result] in small}
+        change = np.zeros(end + 2, dtype=np.int64)
+        for index, op in enumerate(program.ops):
+            step = self.step_of.get(index)
+            until = step or latest[index]
+            may_repeat = step and step <= split and timeline.steps[step].repeatable
+            for buffer in (owner[tensor] for tensor in op.inputs + op.outputs if owner[tensor] in small):
+                last[buffer] = max(last.get(buffer, 0), end if may_repeat or self._is_remade(index) else until)
+            if op.scratch and op.card == self.card and not step and -1 - index not in timeline.size:
+                change[[earliest[index], until + 1]] += (op.workspace_bytes, -op.workspace_bytes)
+        for buffer, until in last.items():
+            change[earliest[program.tensors[buffer].op]] += small[buffer]
+            change[until + 1] -= small[buffer]
+        return int(np.cumsum(change).max())
+
+    def _is_remade(self, op: int) -> bool:
+        """A view of a followed buffer is made again on each copy, and then needs its other inputs again."""
+        return self.program.is_view[op] and self.program.buffer_of[self.program.ops[op].outputs[0]] in self.size
+
+    def _early(self, earliest: list[int]) -> Iterator[int]:
+        waiting: set[int] = set()
+        for index, (op, before) in enumerate(zip(self.program.ops, self.program.predecessors, strict=True)):
+            if earliest[index] or not waiting.isdisjoint(before):
+                waiting.add(index)
+            elif not self.small.keys().isdisjoint(op.outputs):
+                first = before[0] if op.type == RECEIVE else index  # A variable's own op is shared, and never waits.
+                if self.program.ops[first].orderable and (first == index or self.program.ops[first].inputs):
+                    waiting.add(index)
+                    yield first
+
+    def _chained_steps(self, roofline: Roofline) -> list[Step]:
+        program, card = self.program, self.card
+        tensors = program.tensors
+        steps: list[Step] = []
+        between = 0.0
+        for index in self.order.ops:
+            op = program.ops[index]
+            seconds = roofline.seconds(op.work) if op.card == card else 0.0
+            if index not in self.step_of:
+                between += seconds
+                continue
+            if steps and between:  # The small ops since the last step take their time there.
+                steps[-1], between = steps[-1]._replace(seconds=steps[-1].seconds + between), 0.0
+            makes = tuple([tensor for tensor in op.outputs if tensor in self.size])
+            small_bytes = sum([self.small.get(tensor, 0) for tensor in op.outputs])
+            variables = tuple(
+                [source for tensor in op.inputs if tensors[source := self._source(tensor)].role == "variable"]
+            )
+            stays = any(tensors[tensor].stays_because for tensor in makes)
+            steps.append(
+                Step(
+                    index,
+                    self._followed(op.inputs),
+                    makes,
+                    op.workspace_bytes + small_bytes,  # A repeat would make its small outputs a second time.
+                    seconds,
+                    variables=variables,
+                    repeatable=op.pure and not stays,
+                    overwrites=tuple([own for own in program.overwritten_by(op) if own in self.size]),
+                    scratch=op.scratch,
+                    takes_scratch_first=op.type == "Einsum",
+                    is_loop=op.loop is not None,
+                )
+            )
+        return steps

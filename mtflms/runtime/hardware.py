@@ -1,0 +1,82 @@
+"""What this machine has for a step just now: its cards, what others hold of them, and how their allocators are set."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
+
+from mtflms.config import SwapConfig
+from mtflms.devices import allocators, ranks
+from mtflms.devices.cards import Card, Session, taken_bytes
+from mtflms.devices.host_memory import Hosts
+from mtflms.pipeline import planning
+from mtflms.pipeline.planning import Hardware
+from mtflms.pipeline.reading import Read
+from mtflms.planner import fit
+from mtflms.planner.costs import Costs
+from mtflms.planner.program import HOST, Program
+from mtflms.units import MIB
+
+if TYPE_CHECKING:
+    from mtflms.runtime.plan import Question
+
+
+def for_a_step(question: Question, program: Program, swap: SwapConfig | None, hosts: Callable[[], Hosts]) -> Hardware:
+    session, on_host = question.session, question.on_host
+    cards = {number: question.preparation.cards[number] for number in planning.used_cards(program)}
+    # The plan counts the step's variables, so they are not what others have taken.
+    own_bytes = {number: 0 if on_host is None else variable_bytes(program, number, on_host) for number in cards}
+    for number, card in cards.items() if session else ():
+        assert session is not None
+        cards[number] = card._replace(taken_bytes=max(0, taken_bytes(card, session) - own_bytes[number]))
+    if swap and swap.enabled and session and allocators.grows(session.config):
+        budgets = {number: planning.budget_bytes(card, swap) for number, card in cards.items()}
+        if on_host or not fit.fits_in_any_order(program, budgets):
+            cards = {n: _claimed(card, session, budgets[n], own_bytes[n]) for n, card in cards.items()}
+
+    def free_bytes() -> int:
+        return max(MIB // 4, min(planning.budget_bytes(card, swap) - own_bytes[n] for n, card in cards.items()))
+
+    @functools.cache
+    def costs() -> Sequence[Costs]:
+        assert swap is not None
+        room_bytes = min(
+            free_bytes(), max(MIB // 4, hosts().budget_bytes // 4)
+        )  # The link's probe pins what it copies.
+        return ranks.costs_of(list(cards.values()), swap._link_bytes_per_second(), session, free_bytes(), room_bytes)
+
+    def unsplit_bytes(number: int) -> int:
+        return allocators.stock_unsplit_bytes(cards[number], session, free_bytes()) if session else 0
+
+    def host_room_bytes(number: int) -> float:
+        return hosts().room_bytes(number)
+
+    return Hardware(cards, costs, host_room_bytes, question.margin_share, stock_unsplit_bytes=unsplit_bytes)
+
+
+def variable_bytes(program: Program, card: int, on_host: Collection[str] = ()) -> int:
+    return sum(own.bytes for _, own in program.buffers_on(card) if own.role == "variable" and own.name not in on_host)
+
+
+def _claimed(card: Card, session: Session, budget_bytes: int, own_bytes: int) -> Card:
+    wanted_bytes = budget_bytes - own_bytes
+    got_bytes = allocators.claim(card, session, wanted_bytes, card.taken_bytes + own_bytes)
+    if wanted_bytes - got_bytes < fit.MARGIN_SHARE / 2 * budget_bytes:
+        return card
+    taken = card.limit_bytes - got_bytes - own_bytes
+    return card._replace(taken_bytes=taken, unreachable_bytes=taken - card.taken_bytes)
+
+
+def copying_ops(read: Read, hardware: Hardware, session: Session) -> frozenset[str]:
+    """The step's types of op that were expected to write over an input, and on these cards do not."""
+    forms = {}
+    for program, op, _ in read.reading.program.all_ops():
+        if op.overwrites and op.card != HOST:
+            made, *given = (math.prod(program.tensors[own].shape) for own in (op.outputs[0], *op.inputs))
+            sides = tuple(2 if size == made else int(size > 1) for size in given)
+            dtype = program.tensors[op.outputs[0]].dtype
+            if made > 1 and "float" in dtype and not (op.type == "BiasAdd" and sides != (2, 1)):
+                forms[allocators.Form(op.type, dtype, sides)] = read.context.step.nodes[op.name]
+    return frozenset().union(*(allocators.copying(forms, card, session) for card in hardware.cards.values()))
