@@ -47,7 +47,7 @@ def bert_large(batch: int, length: int, steps: int) -> list[str]:
     ]
 
 
-def _write_inputs(folder: Path, for_bert: bool) -> None:
+def write_inputs(folder: Path, for_bert: bool) -> None:
     if not for_bert:
         demo_task.write(folder)
         return
@@ -62,7 +62,7 @@ def _write_inputs(folder: Path, for_bert: bool) -> None:
 def measure(command: Sequence[str], card_mib: int, stock: bool = False) -> dict[str, Any]:
     """Returns the losses, the card's counters and the report."""
     with tempfile.TemporaryDirectory() as folder:
-        _write_inputs(Path(folder), for_bert=command[0] == "run")
+        write_inputs(Path(folder), for_bert=command[0] == "run")
         words = [command[0], f"--gin_param=SwapConfig.enabled={not stock}", *command[1:]]
         here = str(Path(__file__).parent.parent)
         code = f"import sys; sys.path.insert(0, {here!r}); from benchmarks.commands import child; child()"

@@ -7,8 +7,10 @@ Each process has a pool of its own, and the ranks or tasks on one machine share 
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import functools
+import gc
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +36,8 @@ _USABLE_SHARE = 0.95  # The rest is for the input pipeline's buffers.
 _PACKED_SHARE = 0.85  # How much of a pool its tensors can be expected to fill.
 # What a process gains after its step has been read: its plan, its session's graph and executors, and the meta graphs.
 _SESSION_BYTES, _NODE_BYTES = 100 * MIB, 10 << 10
+_MANY_NODES = 20_000
+_CODE_BYTES = 350 * MIB
 _MACHINE = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -53,14 +57,23 @@ class Use(NamedTuple):
 
 
 class Need(NamedTuple):
-    """`other_bytes` are all that counts towards the budget, outside the pool."""
+    """`bytes` are all that counts towards the budget. What earlier plans have left of the pool is not among them."""
 
     growth: Growth
-    other_bytes: int
+    bytes: int
 
-    @property
-    def bytes(self) -> int:
-        return self.growth.pool.bytes + self.other_bytes
+
+def give_back(step: Step) -> None:
+    """Reading and installing a large graph leave much garbage, which the C library would keep for the process."""
+    if step.source.version > _MANY_NODES:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _resident_bytes() -> int:
+    """A process that only plans has run few of TensorFlow's kernels, and a fork has not even read their code."""
+    memory = psutil.Process().memory_info()
+    return memory.rss + max(0, _CODE_BYTES - memory.shared)
 
 
 @functools.cache
@@ -117,7 +130,7 @@ class Hosts:
                 given or max(0, free[task] - to_come),
                 not given,
                 Pool() if is_remote else pinned_pool.as_it_is(session.config if session else None),
-                psutil.Process().memory_info().rss + to_come,
+                _resident_bytes() + to_come,
                 tuple(bytes_of(node) for node in hosted if node.op != "VarHandleOp"),
                 sum(bytes_of(node) for node in hosted if node.op == "VarHandleOp"),
                 tuple(bytes_of(node) for node in own if node.name not in masters),
@@ -198,7 +211,11 @@ class HostMemory:
         other_bytes = self.pageable_bytes + max(self._passing_bytes, sum(use.work_bytes for use in uses))
         if self.has_software_cards and self.is_automatic:
             other_bytes += sum(use.card_bytes for use in uses)
-        return Need(pinned.growth(self.pool, [own for own in stays if own.bytes]), other_bytes)
+        stays = [own for own in stays if own.bytes]
+        growth = counted = pinned.growth(self.pool, stays)
+        if growth.pool == self.pool and not self.is_automatic:
+            counted = min(growth, pinned.growth(Pool(), stays), key=lambda own: own.pool.bytes)
+        return Need(growth, counted.pool.bytes + other_bytes)
 
     def resident_bytes(self, uses: Sequence[Use]) -> int:
         """The whole process at its peak."""

@@ -45,7 +45,13 @@ def build_timelines(
     for op in order.ops:
         if program.ops[op].is_collective or not awaiting.isdisjoint(predecessors[op]):
             awaiting.add(op)
-    return {card: view.timeline(predecessors, waits, awaiting) for card, view in views.items()}
+    busy = {op for view in views.values() for op in view.chain}.union(*predecessors)
+    ends = dict.fromkeys([*program.targets, *(program.tensors[result].op for result in program.results)])
+    late = tuple(op for op in ends if op not in busy and program.ops[op].orderable)
+    return {
+        card: dataclasses.replace(view.timeline(predecessors, waits, awaiting), late=late)
+        for card, view in views.items()
+    }
 
 
 def _senders_waits(program: Program, views: Mapping[int, _Card]) -> Iterator[tuple[int, int]]:
@@ -130,7 +136,7 @@ class _Card:
         tensors, end = program.tensors, len(self.chain) + 1
         movable = {index for index in size if not tensors[index].stays_because}
         earliest, latest = self._windows(predecessors)
-        arrives, holds, stores, writes = (defaultdict[int, list[int]](list) for _ in range(4))
+        arrives, holds, stores, offers, writes = (defaultdict[int, list[int]](list) for _ in range(5))
         for index, op in enumerate(program.ops):
             if op.writes:  # A writer that is not in this chain may run as soon as the last step that it waits for.
                 writes[earliest[index]] += op.writes
@@ -143,14 +149,15 @@ class _Card:
                 else:
                     holds[latest[index]].append(buffer)
         held = {buffer for own in holds.values() for buffer in own}  # These are TensorFlow's own copies, and stay so.
-        on_host, gated = dict[int, int](), set[int]()
+        on_host, gated = set[int](), set[int]()
         for index in self.unchained:
             op = program.ops[index]
             made = [tensor for tensor in op.outputs if tensor in size]
             if op.type == RECEIVE and made and made[0] not in held and made[0] in self.first_read:
                 # A buffer of int32 cannot be sent to the host, but one that comes from there need not be.
                 if tensors[op.inputs[0]].card == HOST and (made[0] in movable or tensors[made[0]].dtype == "int32"):
-                    on_host[made[0]] = self.steps_before(index) if index in awaiting else 0
+                    on_host.update(made)
+                    offers[self.steps_before(index) if index in awaiting else 0] += made
                 else:
                     gated.update(made)
                     arrives[self.first_read[made[0]]] += made
@@ -163,16 +170,19 @@ class _Card:
 
         steps = list(self.steps)
         waiting = {step_of[op]: tuple(readers) for op, readers in waits.items() if op in step_of}
-        for step in arrives.keys() | holds.keys() | stores.keys() | writes.keys() | waiting.keys():
+        for step in arrives.keys() | holds.keys() | stores.keys() | offers.keys() | writes.keys() | waiting.keys():
             steps[step] = steps[step]._replace(
                 arrives=tuple(arrives[step]),
                 holds=tuple(dict.fromkeys(holds[step])),
                 stores=tuple(dict.fromkeys(stores[step])),
+                offers=tuple(offers[step]),
                 writes=tuple(writes[step]),
                 waits=waiting.get(step, ()),
             )
         fixed_bytes = program.resident_bytes(self.card)
-        timeline = Timeline(steps, size, fixed_bytes, frozenset(movable.union(on_host)), on_host, frozenset(gated))
+        timeline = Timeline(
+            steps, size, fixed_bytes, frozenset(movable | on_host), frozenset(on_host), frozenset(gated)
+        )
         return dataclasses.replace(
             timeline,
             small_bytes=self._small_bytes(timeline, earliest, latest),

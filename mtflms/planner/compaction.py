@@ -22,6 +22,8 @@ from mtflms.planner.program import NONE
 from mtflms.planner.swaps import Gaps, Load, Schedule, Send
 from mtflms.planner.timeline import Step, Timeline
 
+_STORE_STEPS = 32  # What only the host needs is waited for after so many, since it holds pinned memory too.
+
 
 class Needs(NamedTuple):
     """At each step, if the card is emptied before each: the capacity that is proven to do, and the bytes in use."""
@@ -106,7 +108,12 @@ class _Walk:
         free = [buffer for buffer in self.ceiling if not self._stays(buffer, position)]
         is_low = self.is_careful and any(self._stays(buffer, position + 1) for buffer in step.makes + step.arrives)
         if self.free_bytes and not is_low:
-            if (way := self._without(step, ())).needed_bytes <= self.free_bytes:
+            stored = [
+                buffer
+                for buffer in free
+                if self.gaps.stores.get((buffer, self.made.get(buffer, NONE)), position) < position - _STORE_STEPS
+            ]
+            if (way := self._without(step, stored)).needed_bytes <= self.free_bytes:
                 return way
             free.sort(key=lambda buffer: -self.ceiling[buffer])
             for order in ([buffer for buffer in free if buffer not in step.reads], free):

@@ -22,10 +22,11 @@ from mtflms.planner.swaps import Schedule
 class NewOp(NamedTuple):
     """A `repeat` runs the op `of` again, and a `receive` stands in for it. A `release` holds its input until it runs.
 
-    An `await` only waits for a tensor of the host, and a `barrier` does nothing. A `nursery` makes that of its card.
+    An `await` only waits for a tensor of the host, and a `barrier` does nothing. A `nursery` lasts
+    until its `nursery end`.
     """
 
-    kind: Literal["to_host", "to_card", "receive", "repeat", "release", "await", "barrier", "nursery"]
+    kind: Literal["to_host", "to_card", "receive", "repeat", "release", "await", "barrier", "nursery", "nursery end"]
     card: int
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
@@ -124,12 +125,17 @@ class _Writer:
         def pause() -> None:
             link(self.add(NewOp("barrier", card), 0)[0])
 
+        def end_nursery() -> int:
+            return link(self.add(NewOp("nursery end", card), 0)[0])
+
         if timeline.nursery.slots:
             nursery = link(self.add(NewOp("nursery", card, nursery=timeline.nursery), 0)[0])
             edits.edges += [(nursery, op) for op in timeline.early]
         for position, step in enumerate(timeline.steps):
             for copy, tensor in fences.pop(position, ()):  # See Note [Fences].
                 link(self.add(NewOp("release", card, (tensor,)), 0)[0], copy)
+            if timeline.nursery.slots and not timeline.late and position == len(timeline.steps) - 2:
+                end_nursery()
             received = [buffer for buffer in step.arrives if buffer in timeline.gated]
             for number, load in enumerate(loads.get(position, ()), start=1):
                 if load.buffer in awaited:
@@ -166,3 +172,6 @@ class _Writer:
                 for reader, at in self.host_readers[send.buffer] if send.buffer in step.stores else ():
                     tensor = program.ops[reader].inputs[at]
                     edits.inputs[reader, at] = self.shown_on(tensor, on_host[send.buffer], HOST)
+        if timeline.nursery.slots and timeline.late:
+            end = end_nursery()
+            edits.edges += [(end, op) for op in timeline.late]

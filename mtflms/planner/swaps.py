@@ -22,6 +22,7 @@ from mtflms.planner.timeline import Timeline
 
 _LOOKAHEAD = 4  # How many loads that find no room may be overtaken by later ones.
 _CAUTION = 1.5  # Copies are started as if they were this much slower than predicted.
+_STORE_PATIENCE = 0.005  # The share of the step for which a store may be overdue before a step waits for it.
 _STALL_WEIGHT = 8.0  # A second that stalls the card, against a second of link time that may well be hidden.
 
 
@@ -78,6 +79,7 @@ class Gaps:
         made: dict[int, int] = {}
         last: dict[int, int] = {}
         movable, last_hold = timeline.movable, self.last_hold
+        offered = {buffer: index for index, step in enumerate(timeline.steps) for buffer in step.offers}
         for index, step in enumerate(timeline.steps):
             for buffer in step.makes + step.arrives:
                 if buffer in made:
@@ -86,7 +88,7 @@ class Gaps:
             for buffer in step.holds + step.reads:
                 if buffer not in last:
                     made[buffer] = NONE
-                    self.first_loads.append(_Gap(buffer, NONE, min(timeline.on_host.get(buffer, 0), index - 1), index))
+                    self.first_loads.append(_Gap(buffer, NONE, offered.get(buffer, 0), index))
                 elif index - last[buffer] > 1 and buffer in movable and last[buffer] >= last_hold.get(buffer, 0):
                     self.optional.append(_Gap(buffer, made[buffer], last[buffer], index))
                 last[buffer] = index
@@ -199,6 +201,9 @@ def _place_copies(
     finished: dict[tuple[int, int], float] = {}  # When each send that no step waits for yet should be over.
     lingering: dict[tuple[int, int], int] = {}  # Idle values that still hold their room, and since which step.
     lingering_bytes = 0
+    stored: deque[tuple[float, tuple[int, int]]] = (
+        deque()
+    )  # Those that only the host needs, with when they are overdue.
     sends: dict[tuple[int, int], int] = dict.fromkeys(gaps.stores, NONE)
     loads: list[Load] = []
     blocked_until: dict[_Gap, int] = {}
@@ -212,6 +217,9 @@ def _place_copies(
             if value in finished:
                 lingering[value] = index
                 lingering_bytes += size[value[0]]
+                if gaps.stores.get(value) == index - 1:
+                    overdue = _CAUTION * max(0, finished[value] - now) + _STORE_PATIENCE * times[-1]
+                    stored.append((now + overdue, value))
         postponed: list[tuple[_Gap, float]] = []
         free_bytes = None  # What is spare, less the sends that are under way.
         while queue and (queue[0][0].back <= index or queue[0][1] <= times[index + 1]) and len(postponed) < _LOOKAHEAD:
@@ -247,6 +255,12 @@ def _place_copies(
             lingering_bytes -= size[value[0]]
             sends[value] = index
             now = max(now, finished.pop(value))
+        while stored and stored[0][0] < now:  # Until its fence it may hold pinned memory too.
+            if (value := stored.popleft()[1]) in lingering:
+                del lingering[value]
+                lingering_bytes -= size[value[0]]
+                sends[value] = index
+                del finished[value]
         held[index] = lingering_bytes
         now = max(now, arrival.get(index, 0.0)) + step.seconds
         for buffer in sent_after.get(index, ()):

@@ -22,6 +22,7 @@ class Step(NamedTuple):
     arrives: tuple[int, ...] = ()  # Buffers that an unchained op may make from here on.
     holds: tuple[int, ...] = ()  # Buffers that an unchained op may need up to here.
     stores: tuple[int, ...] = ()  # Buffers that a host op needs, and that are ready from here on.
+    offers: tuple[int, ...] = ()  # Buffers that start on the host, and that it cannot have until this step is done.
     variables: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
     repeatable: bool = False
@@ -33,7 +34,7 @@ class Step(NamedTuple):
     waits: tuple[int, ...] = ()  # Ops of other cards. See Note [Receives].
 
     def repeated(self) -> Step:
-        return self._replace(arrives=(), holds=(), stores=(), writes=(), waits=(), again=True)
+        return self._replace(arrives=(), holds=(), stores=(), offers=(), writes=(), waits=(), again=True)
 
 
 @dataclass(frozen=True)
@@ -42,22 +43,24 @@ class Timeline:
 
     Attributes:
         fixed_bytes: The variables, the nursery, and the `constant_bytes`.
-        on_host: The buffers that start out there, each with the step after which the host can be asked for it.
+        on_host: The buffers that start out there.
         gated: Those that arrive just before the step that lists them, and no sooner. See Note [Receives].
         small_bytes: The most that the small buffers take at once, and `largest_small_bytes` that one of them does.
         early: The unchained ops that would make a small buffer before the nursery is there.
+        late: The ops that can wait for the end of the nursery, since nothing waits for them.
     """
 
     steps: Sequence[Step]
     size: Mapping[int, int]
     fixed_bytes: int
     movable: frozenset[int]
-    on_host: Mapping[int, int] = field(default_factory=dict)
+    on_host: frozenset[int] = frozenset()
     gated: frozenset[int] = frozenset()
     constant_bytes: int = 0
     small_bytes: int = 0
     largest_small_bytes: int = 0
     early: tuple[int, ...] = ()
+    late: tuple[int, ...] = ()
     nursery: Nursery = field(default_factory=Nursery)
 
     @property

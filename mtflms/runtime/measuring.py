@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.devices import pinned_pool
+from mtflms.devices import host_memory, pinned_pool
 from mtflms.devices.cards import PeakMeter, Session
 from mtflms.placement import ran, work
 from mtflms.report import terminal
@@ -20,6 +20,7 @@ Results = TypeVar("Results")
 def start(plan: Plan, session: Session) -> PeakMeter | None:
     """Readies the host for the plan. Peaks count from here on. Only this process's own cards can be read."""
     if plan.growth:
+        host_memory.give_back(plan.question.step)
         pinned_pool.grow(plan.growth, session.config)
     if session.target or not plan.hardware.cards or plan.report.is_quiet:
         return None
@@ -45,6 +46,7 @@ def first_step(
     ran_on = ran.cards_of_nodes(metadata.partition_graphs, plan.question.preparation.cards)
     if not (options and options.output_partition_graphs):
         del metadata.partition_graphs[:]
+    host_memory.give_back(plan.question.step)
     with plan.report.recording_failure():
         _report(plan, meter, ran_on)
     return results

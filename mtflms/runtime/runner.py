@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from mtflms.devices import host_memory
 from mtflms.devices.cards import PeakMeter, Session
 from mtflms.errors import ConfigError, DoesNotFitError
 from mtflms.findings import Finding
@@ -193,6 +194,7 @@ class Runner:
             )
         with collector_paused():
             installed = self._installed[plan] = self._install(plan.step)
+        host_memory.give_back(plan.question.step)
         plan.report.warn(installed.findings)
         return installed
 

@@ -19,7 +19,7 @@ from mtflms.graph.apply.state import move_state
 from mtflms.graph.control_flow import Conditions
 from mtflms.graph.kernels import gpu_kernel
 from mtflms.graph.nodes import SCOPE, Node, constant, identity, producer, pruned
-from mtflms.graph.op_types import ENTERS, TO_CARD, TO_HOST
+from mtflms.graph.op_types import ENTERS, TAKES_ROOM, TO_CARD, TO_HOST
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.reader import Reading, Site
 from mtflms.graph.step import Step
@@ -72,6 +72,7 @@ class _Rewriter:
         self.editor, self.program = editor, reading.program
         self.sites, self.tensors = list(reading.sites), list(reading.tensors)
         self._entered: dict[str, Node] = {}
+        self._walls: dict[str, list[str]] = {}
 
     def apply(self, edits: Edits) -> None:
         editor, sites = self.editor, self.sites
@@ -120,16 +121,18 @@ class _Rewriter:
             self.sites[index] = site._replace(exits=(again.name,))
 
     def _nursery(self, nursery: Nursery, card: str) -> Site:
-        """A temporary variable that is never destroyed lasts until the step ends. See Note [Nursery]."""
-        elements = nursery.slot_bytes // tf.float32.size
-        shape = self.editor.add(constant("nursery/shape", [elements], tf.int32, card))
-        wall = Node("", "TemporaryVariable", device=card).with_attrs(dtype=tf.float32, shape=tf.TensorShape([elements]))
-        slot = Node("", "Empty", (shape.output(),), device=card).with_attrs(dtype=tf.float32)
+        """See Note [Nursery]."""
+        shape = self.editor.add(constant("nursery/shape", [nursery.slot_bytes // tf.float32.size], tf.int32, card))
+        block = Node("", TAKES_ROOM, (shape.output(),), device=card).with_attrs(dtype=tf.float32)
         row: list[Node] = []
-        for number in range(2 * nursery.slots + 1):
-            block = (slot if number % 2 else wall)._replace(name=f"nursery/{number}")
-            row.append(self.editor.add(block.waiting_for(*(own.name for own in row[-1:]))))
-        end = self._holding("nursery/end", [own.output() for own in row[1::2]], tf.float32, card, row[-1].name)
+        for _ in range(2 * nursery.slots + 1):
+            row.append(
+                self.editor.add(
+                    block._replace(name=f"nursery/{len(self.editor.nodes)}", after=tuple(own.name for own in row[-1:]))
+                )
+            )
+        self._walls[card] = [own.output() for own in row[::2]]
+        end = self._holding("nursery/slots", [own.output() for own in row[1::2]], tf.float32, card, row[-1].name)
         return Site(end.name, entries=(row[0].name,), exits=(end.name,))
 
     def _holding(self, name: str, tensors: Sequence[str], dtype: tf.DType, card: str, *after: str) -> Node:
@@ -152,6 +155,9 @@ class _Rewriter:
             site = Site(editor.gate(f"barrier/{len(editor.nodes)}", self.program.cards[new.card], self._iteration).name)
         elif new.kind == "nursery":
             site = self._nursery(new.nursery, self.program.cards[new.card])
+        elif new.kind == "nursery end":
+            card = self.program.cards[new.card]
+            site = Site(self._holding("nursery/walls", self._walls[card], tf.float32, card).name)
         else:
             site = Site(self._moving(new, inputs[0]).name)
         self.sites.append(site)

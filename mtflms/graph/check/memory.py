@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.check.values import TAKE_ROOM
-from mtflms.graph.nodes import Node, Shape, port, producer
-from mtflms.graph.op_types import ENTERS
+from mtflms.graph.nodes import port, producer
+from mtflms.graph.op_types import ENTERS, TAKES_ROOM
 from mtflms.graph.read.loops import read_step
 from mtflms.graph.read.reader import Context, Reading
 from mtflms.graph.read.shapes import Spec, Specs
@@ -48,8 +47,9 @@ def _specs(context: Context, final: Step, values: Mapping[str, str], repeats: Ma
                 shape = tuple(dim.size for dim in source.attrs["shape"].shape.dim)
                 spec = Spec(source.dtype("dtype"), shape, len(shape))
             specs[name] = (spec,)
-        elif name not in specs and node.op in TAKE_ROOM:
-            specs[name] = (Spec(node.dtype("dtype"), _shape_taken(final, node), 1),)
+        elif name not in specs and node.op == TAKES_ROOM:
+            shape = tuple(tf.make_ndarray(final.nodes[producer(node.inputs[0])].attrs["value"].tensor).tolist())
+            specs[name] = (Spec(node.dtype("dtype"), shape, len(shape)),)
         elif name not in specs and node.op == "Identity":
             specs[name] = (specs[producer(node.inputs[0])][port(node.inputs[0])],)
         elif (
@@ -57,12 +57,6 @@ def _specs(context: Context, final: Step, values: Mapping[str, str], repeats: Ma
         ):  # It makes nothing, or it is there only to be waited for, and makes a number on the host.
             specs[name] = (Spec(tf.int32, (), 0),) * {"Const": 1, "Merge": 2}.get(node.op, 0)
     return specs
-
-
-def _shape_taken(final: Step, node: Node) -> Shape:
-    if node.op == "Empty":
-        return tuple(tf.make_ndarray(final.nodes[producer(node.inputs[0])].attrs["value"].tensor).tolist())
-    return tuple(dim.size for dim in node.attrs["shape"].shape.dim)
 
 
 def _chains(reading: Reading, card: int, chains: Sequence[tuple[int, Sequence[str]]]) -> Chains:

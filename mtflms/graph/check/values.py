@@ -9,14 +9,13 @@ from tensorflow.python.eager.context import anonymous_name
 
 from mtflms.graph.control_flow import Conditions
 from mtflms.graph.nodes import Node, Nodes, port, producer
-from mtflms.graph.op_types import ASSIGNS, TO_CARD, TO_HOST, is_pure, written_inputs
+from mtflms.graph.op_types import ASSIGNS, TAKES_ROOM, TO_CARD, TO_HOST, is_pure, written_inputs
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
 from mtflms.planner.bound_check import BrokenPlanError
 
 COPIES = (TO_HOST, TO_CARD, "DeepCopy")
 _PASS_ON = (*COPIES, "Identity", "ReadVariableOp", "DestroyTemporaryVariable")
-TAKE_ROOM = ("Empty", "TemporaryVariable")  # They do nothing else, unless something reads them.
 
 
 class Match(NamedTuple):
@@ -91,7 +90,7 @@ def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
                 for own, _ in gained
             ):
                 raise BrokenPlanError(f"{name} would run under another condition")
-        elif not is_pure(node.op) and (node.op not in TAKE_ROOM or name in fill_of):
+        elif not is_pure(node.op) and node.op != TAKES_ROOM:
             value(node.output())
     for node in assigns:
         if value(node.inputs[1]) != value(node.inputs[0]):

@@ -245,8 +245,7 @@ class Builder:
     def _fields(self, node: Node, card: int, is_view: bool) -> dict[str, Any]:
         """Those that all of the node's outputs have in common."""
         context = self.context
-        is_kept = node.op == "Const" or (node.op == "TemporaryVariable" and not context.step.readers[node.name])
-        fields: dict[str, Any] = {"role": "constant"} if is_kept else {}
+        fields: dict[str, Any] = {"role": "constant"} if node.op == "Const" else {}
         as_made = _GRAPPLERS_SCOPES.sub("", node.name) if context.exclude else ""
         if pattern := next((own for own in context.exclude if re.search(own, as_made)), None):
             fields["stays_because"] = f"{_EXCLUDED} {pattern!r}"
