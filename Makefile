@@ -14,7 +14,7 @@ BYTECODE = --compile-bytecode
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-newest test-horovod fuzz lint bench bench-card offline-pack offline-rehearsal install
+.PHONY: demo test test-newest test-horovod fuzz stress lint bench bench-card offline-pack offline-rehearsal install
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt constraints-3.12.txt
@@ -47,6 +47,10 @@ test-horovod: $(INSTALLED)
 # Trains 2,000 generated programs with stock and through each way in. `make fuzz SEEDS=100:200` runs others.
 fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.generated.fuzz $(SEEDS)
+
+# 300 short runs, each on its smallest card, with every core kept busy. It takes a quarter of an hour on two.
+stress: $(INSTALLED)
+	$(BIN)/python -m tests.generated.stress
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -23,8 +23,9 @@ from mtflms.graph.op_types import ASSIGNS, BATCH_SOURCES, is_pure, written_input
 from mtflms.graph.passes import checkpoints
 from mtflms.graph.step import Step
 from mtflms.graph.variables import bytes_of, variable_of
-from mtflms.pipeline import reading
+from mtflms.pipeline import planning, reading
 from mtflms.pipeline.prepare import Beside, Preparation
+from mtflms.planner.fit import MARGIN_SHARE
 from mtflms.planner.state import LEAST_BYTES
 from mtflms.runtime import journal, recovery
 from mtflms.runtime.early_places import EarlyPlaces, budget_of
@@ -81,6 +82,12 @@ def _updates(step: Step, on_host: Collection[str]) -> bool:
     return any(variable and variable.output() in on_host for variable in variables)
 
 
+def _install(own: OwnSession, job: Job, preparation: Preparation, step: Step) -> Graft:
+    swap = job.settings.swap_for(preparation.cards)
+    budget_bytes = min((planning.budget_bytes(card, swap) for card in preparation.cards), default=0)
+    return own.install(step, spare_bytes=MARGIN_SHARE / 2 * budget_bytes)
+
+
 class SessionRuns:
     """With no `own`, the session is stock's: its steps are still checked and reported, but none can have a plan."""
 
@@ -114,9 +121,8 @@ class SessionRuns:
 
     @functools.cached_property
     def _runner(self) -> Runner:
-        return Runner(
-            self._job, self._preparation, self._session, self.own.install if self.own else None, self._declared
-        )
+        install = functools.partial(_install, self.own, self._job, self._preparation) if self.own else None
+        return Runner(self._job, self._preparation, self._session, install, self._declared)
 
     def run(
         self,

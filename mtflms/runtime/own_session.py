@@ -12,6 +12,7 @@ its Graft; its nodes stay, and serve again if the same Step comes back.
 from __future__ import annotations
 
 import hashlib
+import math
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -59,8 +60,11 @@ class OwnSession:
         self._grafts: dict[bytes, Graft] = {}
         self._sequences = Sequences()
 
-    def install(self, step: Step, shares_draws: bool = True) -> Graft:
-        """Only a callable can share the seeded ops, since their inputs are connected in its options."""
+    def install(self, step: Step, shares_draws: bool = True, spare_bytes: float = math.inf) -> Graft:
+        """Only a callable can share the seeded ops, since their inputs are connected in its options.
+
+        Each set of fetches has executors with constants of their own. A card has `spare_bytes` for all but the first.
+        """
         shares_draws = shares_draws and not self.session.sess_str
         key = hashlib.sha256(repr(shares_draws).encode())
         for node in step.nodes.values():
@@ -68,7 +72,8 @@ class OwnSession:
         with self.lock:
             if key.digest() not in self._grafts:
                 self._grafts[key.digest()] = self._graft(step, shares_draws)
-            return replace(self._grafts[key.digest()])
+            more = min(_MOST_EXECUTORS - 1, spare_bytes / max(1, _constant_bytes(step)))
+            return replace(self._grafts[key.digest()], most_executors=1 + int(more))
 
     def _graft(self, step: Step, shares_draws: bool) -> Graft:
         outside_loops = [step.nodes[name] for name in split_into_frames(step.nodes).names]
@@ -134,8 +139,15 @@ class OwnSession:
         self.install(starting).run(starting, {}, None, None)
 
 
+def _constant_bytes(step: Step) -> int:
+    values = (node.attrs["value"].tensor for node in step.nodes.values() if node.op == "Const" and "GPU" in node.device)
+    return sum(math.prod(dim.size for dim in own.tensor_shape.dim) * tf.as_dtype(own.dtype).size for own in values)
+
+
 class _Executors(tf.Session._Callable):
     """For one set of fetches, feeds and options. Unlike those of `Session.run`, they are freed with this object."""
+
+    hands_out_graphs = False
 
     def __del__(self) -> None:
         try:  # noqa: SIM105 (as Python exits, contextlib may have gone)
@@ -154,6 +166,7 @@ class Graft:
     placeholders: Sequence[str]
     connections: Sequence[str]
     findings: Sequence[Finding]
+    most_executors: int = _MOST_EXECUTORS
     _executors: dict[bytes, _Executors] = field(default_factory=dict, init=False)
 
     def name_of(self, tensor: str) -> str:
@@ -204,12 +217,13 @@ class Graft:
         key = wanted.SerializeToString(deterministic=True)
         with self.owner.lock:
             if (found := self._executors.pop(key, None)) is None:
-                asks = {own: CallableOptions.FromString(own).run_options for own in self._executors}
-                kept = [own for own in asks if not asks[own].output_partition_graphs][1 - _MOST_EXECUTORS :]
-                self._executors = {own: self._executors[own] for own in kept}
+                kept = [own for own in self._executors.items() if not own[1].hands_out_graphs]
+                self._executors = dict(kept[max(0, len(kept) + 1 - self.most_executors) :])
+                del kept
                 for tensor in self.connections:
                     wanted.tensor_connection.add(from_tensor=self.scope + tensor, to_tensor=tensor)
                 found = _Executors(self.owner.session, wanted)
+                found.hands_out_graphs = wanted.run_options.output_partition_graphs
             self._executors[key] = found
             return found
 

@@ -9,10 +9,10 @@ from mtflms.errors import ConfigError
 from mtflms.graph.nodes import Shape, needed_by, port, producer
 from mtflms.graph.op_types import VARIABLES, is_pure
 from mtflms.graph.step import Step
-from mtflms.planner import fit
+from mtflms.planner import fit, nursery
+from mtflms.planner.state import LEAST_BYTES
 from mtflms.runtime.plan import Plan
 
-_SMALL_BYTES = 64 << 10
 _LIKE_ITS_OWN = 1.02  # The allocator's replay was for the plan's own sizes, and its headroom covers this much more.
 
 
@@ -29,10 +29,14 @@ def serves_fetches(plan: Plan, step: Step) -> bool:
     if not (has_fetches and set(step.feeds) <= set(own.feeds)):
         return False
 
+    # Beside a plan, it has to fit into the nursery.
+    rooms = plan.decision.fitted.plan.cards.values() if plan.decision.fitted else ()
+    small_bytes = min((nursery.small_limit(card.room.card_bytes) for card in rooms), default=LEAST_BYTES)
+
     def is_small(name: str) -> bool:
         specs = [*context.specs[name], *(context.specs[producer(t)][port(t)] for t in own.nodes[name].inputs)]
         return all(
-            s.dtype.size == 0 or (s.shape is not None and math.prod(s.shape) * s.dtype.size < _SMALL_BYTES)
+            s.dtype.size == 0 or (s.shape is not None and math.prod(s.shape) * s.dtype.size <= small_bytes)
             for s in specs
         )
 

@@ -86,7 +86,7 @@ def _dataset(recipe):
     return pieces.map(tf.autograph.experimental.do_not_convert(take))
 
 
-class _Graph:
+class SessionProgram:
     """The program as a Session's user writes it, in the default graph."""
 
     def __init__(self, recipe, features=None):
@@ -125,7 +125,7 @@ class _Graph:
 
 def _in_a_session(recipe, prepare=lambda program: None):
     with tf.Graph().as_default():
-        program = _Graph(recipe)
+        program = SessionProgram(recipe)
         initializer = tf.global_variables_initializer()
         prepare(program)
         with tf.Session(config=CONFIG) as session:
@@ -150,7 +150,7 @@ def rewrite(recipe, budget):
 
 def hook(recipe, budget):
     with tf.Graph().as_default():
-        program = _Graph(recipe)
+        program = SessionProgram(recipe)
         hooks = [mtflms.SwapHook(budget.swap(program.points.name), [program.train_op, program.loss])]
         with tf.train.SingularMonitoredSession(hooks, config=CONFIG) as monitored:
             return program.train(monitored)
@@ -180,7 +180,7 @@ def estimator(recipe, budget):
     run, swap, entry = Run(), budget.swap("points"), recipe.seed % 3
 
     def model_fn(features, mode):
-        program = _Graph(recipe, features)
+        program = SessionProgram(recipe, features)
         return tf.estimator.EstimatorSpec(
             mode, None, program.loss, program.train_op, training_hooks=[_Recorder(program, run)]
         )

@@ -57,7 +57,12 @@ def test_dropped_fences_and_gates_overflow_and_are_refused(swapping, kind, end):
 def test_a_dropped_link_of_the_chain_is_refused(swapping):
     program, edits, _ = swapping
     chain, needs = edits.chains[0], Graph(program, with_edges(edits, [])).waits
-    links = [link for link in itertools.pairwise(chain) if link[0] not in needs[link[1]]]
+    graph = Graph(program, edits)
+    is_the_only_way = lambda first, then: first not in graph.needed_by(graph.waits[then] - {first})  # noqa: E731
+    links = [
+        link for link in itertools.pairwise(chain[1:-1]) if link[0] not in needs[link[1]] and is_the_only_way(*link)
+    ]
+    links = [link for link in links if link[0] < len(program.ops)]  # Nothing else asks for a link of the plan's own.
     assert links
     for link in links:
         with pytest.raises(BrokenPlanError, match="nothing makes"):

@@ -62,7 +62,7 @@ def test_a_plan_keeps_its_bound_and_its_values_in_any_run(seed):
 
 def test_the_random_cases_use_every_technique():
     fits = [case(seed)[2] for seed in SEEDS]
-    for kind in ("to_host", "to_card", "repeat", "barrier"):
+    for kind in ("to_host", "to_card", "receive", "repeat", "release", "await", "barrier"):
         assert sum(bool(new_ops(own.plan.edits(), kind)) for own in fits) >= 10
     assert sum(any(body.new_ops for body in own.plan.edits().bodies.values()) for own in fits) >= 5
     assert sum(bool(repeats(own.plan)) for own in fits) >= 10
@@ -150,7 +150,7 @@ def test_a_step_is_left_alone_with_its_largest_tensor_to_spare_or_where_no_plan_
     program = builder.finish(results=[builder.op(builder.op(size=10 * MIB), size=10 * MIB, flops=1e9)])
 
     def action(mib):
-        hardware = Hardware({0: Card("GPU:0", mib * MIB)}, lambda: [costs()], lambda card: 1e12)
+        hardware = Hardware({0: Card("GPU:0", int(mib * MIB))}, lambda: [costs()], lambda card: 1e12)
         return decide(program, hardware, SwapConfig(), None).action
 
-    assert list(map(action, (25, 31, 40))) == ["left_alone", "ordered", "left_alone"]
+    assert list(map(action, (20.1, 31, 40))) == ["left_alone", "ordered", "left_alone"]

@@ -40,7 +40,7 @@ def problem(seed, layers=5):
     ]
     timeline = Timeline([Step(NONE), *forward, *backward, Step(NONE)], size, MIB, frozenset(range(layers)))
     link = costs(chance.choice([1e9, 4e9, 12e9, 50e9]))
-    least = allocator.needed_bytes(leanest_schedule(timeline, link))
+    least = allocator.needed_bytes(leanest_schedule(timeline, link), 0)
     most = Gaps(timeline).usage.max() + allocator.headroom(timeline, least).max()
     return timeline, Room(int(least + chance.uniform(0.1, 0.9) * max(0, most - least)), link, seed % 4 > 0)
 
@@ -102,7 +102,7 @@ def test_fragmentation_that_no_single_repair_cures_costs_some_room_and_not_all(m
     timeline, link = problem(0, layers=40)[0], costs(1e9)
     room = Room(int(Gaps(timeline).usage.max() * 0.8), link, recompute=False)
     limit = 0.7 * room.card_bytes
-    monkeypatch.setattr(allocator, "failed_requests", lambda own, _: {1: 256} if own.usage.max() > limit else {})
+    monkeypatch.setattr(allocator, "failed_requests", lambda own, *_: {1: 256} if own.usage.max() > limit else {})
     schedule = best_schedule(timeline, room)
     assert limit / 2 < schedule.usage.max() <= limit
     assert len(schedule.sends) < len(leanest_schedule(timeline, link).sends)

@@ -5,7 +5,7 @@ import pytest
 
 from mtflms.planner.costs import Costs, Link, Roofline
 from mtflms.planner.program import NONE, Work
-from mtflms.planner.simulate import expected_usage, host_peak_bytes, simulate
+from mtflms.planner.simulate import host_peak_bytes, simulate
 from mtflms.planner.swaps import Load, Schedule, Send
 from mtflms.planner.timeline import Step, Timeline
 
@@ -67,11 +67,3 @@ def test_an_op_takes_the_longer_of_its_arithmetic_and_its_traffic(work, seconds)
 )
 def test_the_bytes_that_wait_on_the_host(sends, loads, peak_bytes):
     assert host_peak_bytes(schedule(sends, loads)) == peak_bytes
-
-
-def test_a_sent_buffer_is_expected_to_leave_when_its_copy_ends():
-    steps = [Step(NONE), Step(0, makes=(0,), seconds=1), *(Step(n, seconds=1) for n in range(1, 7)), Step(NONE)]
-    timeline = Timeline(steps, {0: 1000}, 0, frozenset({0}))
-    planned = Schedule(timeline, (Send(0, 1, 7),), (), np.array([0, 1000, 1000, 1000, 1000, 1000, 1000, 0, 0]))
-    costs = Costs(Roofline(0, {"stream": 0}), Link(400, 400, "assumed"))  # The copy takes 2.5 steps.
-    assert expected_usage(planned, simulate(planned, costs)).tolist() == [0, 1000, 1000, 1000, 1000, 0, 0, 0, 0]

@@ -76,13 +76,13 @@ class _Rewriter:
 
     def apply(self, edits: Edits) -> None:
         editor, sites = self.editor, self.sites
-        for op in (op for chain in edits.chains.values() for op in chain[:-1] if op < len(sites)):
-            self._keep_in_place(op)
         for new in edits.new_ops:
             self._add(new)
         for (index, position), tensor in edits.inputs.items():
             name, at = sites[index].slots[position] if sites[index].slots else (sites[index].node, position)
             editor.set_input(name, at, self.tensors[tensor])
+        for op in (op for chain in edits.chains.values() for op in chain[:-1] if op < len(self.program.ops)):
+            self._keep_in_place(op)
         for first, then in edits.edges:
             editor.connect(sites[first], sites[then], self.program)
         editor.chains += [(card, list(self._links(chain))) for card, chain in edits.chains.items()]
@@ -105,10 +105,13 @@ class _Rewriter:
         buffer is freed: that hole is the best fit there is.
         """
         op, site = self.program.ops[index], self.sites[index]
-        is_copied = bool(op.scratch)  # Then each read and each assignment would be one more copy.
-        if op.type != "AssignVariableOp" or is_copied or site.exits:
+        if op.type != "AssignVariableOp" or op.card == HOST or site.exits:
             return
         assign = self.editor.nodes[site.node]
+        if op.scratch:  # TensorFlow copies the value itself, before it frees the old one. So a second time will do.
+            again = self.editor.add(assign._replace(name=f"home/{assign.name}").waiting_for(assign.name))
+            self.editor.repeats[again.name], self.sites[index] = assign.name, site._replace(exits=(again.name,))
+            return
 
         def node(op_type: str, inputs: tuple[str, ...], attr: str) -> Node:
             made = Node(f"home/{assign.name}/{op_type}", op_type, inputs, (), assign.device)

@@ -47,7 +47,7 @@ def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
         raise BrokenPlanError("the step would return something else")
     require_all_run(step, final, lambda op_type: not is_pure(op_type))
     found = Match({}, {}, {}, [])
-    added = [node for name, node in new.items() if name not in old and node.op in ASSIGNS]
+    added = [node for name, node in new.items() if name not in old and name not in repeats and node.op in ASSIGNS]
     fill_of = {producer(node.inputs[0]): node for node in added}
     changed: dict[str, tuple[str, int]] = {}  # For a scratch variable, who changes it.
     for name, node in new.items():
@@ -102,7 +102,8 @@ def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
 
 
 def _require_alike(node: Node, original: Node, values: tuple[str, ...]) -> None:
-    if node.name != original.name and not is_pure(node.op):
+    is_assigned_again = node.op == "AssignVariableOp" and original.name in node.after  # `order` sees to other writers.
+    if node.name != original.name and not (is_pure(node.op) or is_assigned_again):
         raise BrokenPlanError(f"{original.name} may give another value when it runs again")
     attrs = (name for name in {*original.attrs, *node.attrs} if name[0] != "_" and name != "parallel_iterations")
     is_same = all(
