@@ -35,7 +35,7 @@ from mtflms.units import MIB, format_size, size_to_paste
 _USABLE_SHARE = 0.95  # The rest is for the input pipeline's buffers.
 _PACKED_SHARE = 0.85  # How much of a pool its tensors can be expected to fill.
 # What a process gains after its step has been read: its plan, its session's graph and executors, and the meta graphs.
-_SESSION_BYTES, _NODE_BYTES = 100 * MIB, 10 << 10
+_SESSION_BYTES, _NODE_BYTES = 200 * MIB, 9 << 10
 _MANY_NODES = 20_000
 _CODE_BYTES = 350 * MIB
 _MACHINE = Path("/proc/sys/kernel/random/boot_id")

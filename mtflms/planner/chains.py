@@ -7,6 +7,8 @@ a product of scalars, is counted from the last link of the chain that it waits f
 Note [Receives]: TensorFlow copies a tensor to another card as soon as it is made, wherever that card is in its own
 chain just then. So the copy waits until its first reader's turn has come. The sender's chain waits for that reader in
 turn, and then lets go of the tensor: at once if the two cards keep pace, as those of a mesh do, and otherwise later.
+But TensorFlow itself lets go of both ends a moment after the reader has started, which no edge can wait for. So where
+the cards are too tight for that, the tensor goes by way of the host, with a plan's own copies.
 """
 
 from __future__ import annotations
@@ -23,20 +25,26 @@ import numpy as np
 from mtflms.planner import nursery
 from mtflms.planner.costs import Roofline
 from mtflms.planner.order import Order
-from mtflms.planner.program import HOST, NONE, RECEIVE, Program
+from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program
 from mtflms.planner.timeline import Step, Timeline, activation_peak
 
 _SAME_PACE = 0.01  # The share of its step by which a card may be behind another.
 
 
 def build_timelines(
-    program: Program, order: Order, capacities: Mapping[int, int], rooflines: Mapping[int, Roofline]
+    program: Program,
+    order: Order,
+    capacities: Mapping[int, int],
+    rooflines: Mapping[int, Roofline],
+    by_way_of_host: bool = False,
 ) -> dict[int, Timeline]:
     """Returns a Timeline for each card in `capacities`, with no nursery. A loop's step lacks its bytes and seconds."""
     views = {card: _Card(program, order, card, capacity, rooflines[card]) for card, capacity in capacities.items()}
     predecessors = [list(before) for before in program.predecessors]
     waits = defaultdict(list)
-    for reader, op in _senders_waits(program, views) if len(views) > 1 else ():
+    crossings = [index for index, op in enumerate(program.ops) if _is_a_crossing(program, op, views)]
+    relayed = {index for index in crossings if by_way_of_host and _can_be_relayed(program, program.ops[index], views)}
+    for reader, op in _senders_waits(program, [index for index in crossings if index not in relayed], views):
         waits[op].append(reader)
         predecessors[op].append(reader)
     for before, op in itertools.chain(order.guards, *(itertools.pairwise(view.chain) for view in views.values())):
@@ -49,22 +57,33 @@ def build_timelines(
     ends = dict.fromkeys([*program.targets, *(program.tensors[result].op for result in program.results)])
     late = tuple(op for op in ends if op not in busy and program.ops[op].orderable)
     return {
-        card: dataclasses.replace(view.timeline(predecessors, waits, awaiting), late=late)
+        card: dataclasses.replace(view.timeline(predecessors, waits, awaiting, relayed), late=late)
         for card, view in views.items()
     }
 
 
-def _senders_waits(program: Program, views: Mapping[int, _Card]) -> Iterator[tuple[int, int]]:
-    """Each first reader of a tensor from another card, with the op there that waits for it. See Note [Receives]."""
-    for op in (op for op in program.ops if op.type == RECEIVE and op.card in views):
-        source = program.buffer_of[op.inputs[0]]
-        sender, step = views.get(program.tensors[source].card), views[op.card].first_read.get(op.outputs[0])
-        if sender and step and source in sender.size:
-            reader, due = views[op.card].chain[step - 1], views[op.card].clock[step - 1]
-            link = max(
-                sender.steps_before(reader), bisect.bisect_left(sender.clock, due - _SAME_PACE * sender.clock[-1])
-            )
-            yield from ((reader, own) for own in sender.chain[link : link + 1])
+def _is_a_crossing(program: Program, op: Op, views: Mapping[int, _Card]) -> bool:
+    """Whether it copies a followed buffer from one card to another, for that one's chain."""
+    if op.type != RECEIVE or op.card not in views or op.outputs[0] not in views[op.card].first_read:
+        return False
+    source = program.buffer_of[op.inputs[0]]
+    return program.tensors[source].card in views and source in views[program.tensors[source].card].size
+
+
+def _can_be_relayed(program: Program, op: Op, views: Mapping[int, _Card]) -> bool:
+    source, made = program.buffer_of[op.inputs[0]], op.outputs[0]
+    is_free = not program.tensors[made].stays_because and made not in views[op.card].read_unchained
+    return is_free and views[program.tensors[source].card].can_store(source)
+
+
+def _senders_waits(program: Program, crossings: list[int], views: Mapping[int, _Card]) -> Iterator[tuple[int, int]]:
+    """The first reader of each, with the op of the sending card that waits for it. See Note [Receives]."""
+    for op in map(program.ops.__getitem__, crossings):
+        sender, own = views[program.tensors[program.buffer_of[op.inputs[0]]].card], views[op.card]
+        step = own.first_read[op.outputs[0]]
+        reader, due = own.chain[step - 1], own.clock[step - 1] - _SAME_PACE * sender.clock[-1]
+        link = max(sender.steps_before(reader), bisect.bisect_left(sender.clock, due))
+        yield from ((reader, waiting) for waiting in sender.chain[link : link + 1])
 
 
 class _Card:
@@ -95,6 +114,15 @@ class _Card:
         self.steps = [Step(NONE), *self._chained_steps(roofline), Step(NONE)]
         self.clock = list(itertools.accumulate(step.seconds for step in self.steps))  # When each step ends.
         self.first_read = {buffer: at for at, step in reversed(list(enumerate(self.steps))) for buffer in step.reads}
+
+    def can_store(self, buffer: int) -> bool:
+        own = self.program.tensors[buffer]
+        return buffer in self.size and not own.stays_because and own.op in self.step_of
+
+    @functools.cached_property
+    def read_unchained(self) -> set[int]:
+        inputs = (tensor for op in self.unchained for tensor in self.program.ops[op].inputs)
+        return set(self._followed((*inputs, *self.program.results)))
 
     def steps_before(self, op: int) -> int:
         """How many links come before it in the order. An edge from it to any later one closes no cycle."""
@@ -129,9 +157,13 @@ class _Card:
         return earliest, latest
 
     def timeline(
-        self, predecessors: list[list[int]], waits: Mapping[int, list[int]], awaiting: Collection[int]
+        self,
+        predecessors: list[list[int]],
+        waits: Mapping[int, list[int]],
+        awaiting: Collection[int],
+        relayed: Collection[int],
     ) -> Timeline:
-        """`awaiting` are the ops that wait for any card's chain, or for another rank."""
+        """`awaiting` are the ops that wait for any card's chain, or for another rank. `relayed` are receives."""
         program, size, step_of = self.program, dict(self.size), self.step_of
         tensors, end = program.tensors, len(self.chain) + 1
         movable = {index for index in size if not tensors[index].stays_because}
@@ -144,18 +176,18 @@ class _Card:
         for index in self.unchained:
             op = program.ops[index]
             for buffer in self._followed(op.inputs):
-                if op.card == HOST and op.orderable and buffer in movable and tensors[buffer].op in step_of:
+                if index in relayed or (op.card == HOST and op.orderable and self.can_store(buffer)):
                     stores[step_of[tensors[buffer].op]].append(buffer)
                 else:
                     holds[latest[index]].append(buffer)
-        held = {buffer for own in holds.values() for buffer in own}  # These are TensorFlow's own copies, and stay so.
         on_host, gated = set[int](), set[int]()
         for index in self.unchained:
             op = program.ops[index]
             made = [tensor for tensor in op.outputs if tensor in size]
-            if op.type == RECEIVE and made and made[0] not in held and made[0] in self.first_read:
+            if op.type == RECEIVE and made and made[0] in self.first_read and made[0] not in self.read_unchained:
                 # A buffer of int32 cannot be sent to the host, but one that comes from there need not be.
-                if tensors[op.inputs[0]].card == HOST and (made[0] in movable or tensors[made[0]].dtype == "int32"):
+                may_load = made[0] in movable or tensors[made[0]].dtype == "int32"
+                if index in relayed or (tensors[op.inputs[0]].card == HOST and may_load):
                     on_host.update(made)
                     offers[self.steps_before(index) if index in awaiting else 0] += made
                 else:

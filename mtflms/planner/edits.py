@@ -67,6 +67,7 @@ class _Writer:
         self.next_tensor = len(program.tensors)
         self.current: dict[int, int] = {}  # The copy or repeat that stands in for a buffer now.
         self.views: dict[tuple[int, int], tuple[int, ...]] = {}
+        self.stored: dict[int, tuple[int, tuple[int, ...]]] = {}
         self.host_readers = defaultdict(list)
         for index, op in enumerate(program.ops):
             if op.card == HOST and op.orderable:
@@ -92,6 +93,17 @@ class _Writer:
             self.views[own.op, copy] = self.add(NewOp("repeat", card, inputs, of=own.op), len(view.outputs))[1]
         return self.views[own.op, copy][view.outputs.index(tensor)]
 
+    def store(self, buffer: int) -> tuple[int, tuple[int, ...]]:
+        """The one copy of a buffer that the host, and through it other cards, need."""
+        if buffer not in self.stored:
+            self.stored[buffer] = self.add(NewOp("to_host", self.program.tensors[buffer].card, (buffer,)), 1)
+        return self.stored[buffer]
+
+    def on_host(self, tensor: int) -> int:
+        if self.program.tensors[tensor].card == HOST:
+            return tensor
+        return self.shown_on(tensor, self.store(self.program.buffer_of[tensor])[1][0], HOST)
+
     def now(self, tensor: int, card: int) -> int:
         copy = self.current.get(self.program.buffer_of[tensor])
         return tensor if copy is None else self.shown_on(tensor, copy, card)
@@ -103,7 +115,10 @@ class _Writer:
             sends[send.made].append(send)
         for load in schedule.loads:
             loads[load.start].append(load)
-        on_host = {buffer: program.ops[program.tensors[buffer].op].inputs[0] for buffer in timeline.on_host}
+        on_host = {
+            buffer: self.on_host(program.ops[program.tensors[buffer].op].inputs[0])
+            for buffer in sorted(timeline.on_host)
+        }
         fences: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Each send, with the tensor that it copies.
         last_touch = {buffer: at for at, step in enumerate(timeline.steps) for buffer in step.reads + step.holds}
         made, awaited = set[int](), dict(on_host)
@@ -166,7 +181,9 @@ class _Writer:
                     link(self.add(NewOp("release", card, (buffer,)), 0)[0])
             for send in sends.get(position, ()):
                 sent = self.now(send.buffer, card)
-                copy, (on_host[send.buffer],) = self.add(NewOp("to_host", card, (sent,)), 1)
+                copy, (on_host[send.buffer],) = (
+                    self.store(sent) if sent in step.stores else self.add(NewOp("to_host", card, (sent,)), 1)
+                )
                 if send.fence != NONE:
                     fences[send.fence].append((copy, sent))
                 for reader, at in self.host_readers[send.buffer] if send.buffer in step.stores else ():

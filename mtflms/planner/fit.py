@@ -22,6 +22,7 @@ MARGIN_SHARE = 0.02
 _UNORDERED_SHARE = 0.08  # A step that is left alone gets no replay of the allocator, so it gets more to spare.
 _STATE_SHARES = (0.8, 0.6, 0.4, 0.2, 0.0)  # How much of a card its state may keep, in the plans that are compared.
 _GOOD_ENOUGH, _VERY_SLOW = 1.1, 3.0
+_WORTH_THE_HOST = 1.02  # More state goes to the host only if that is this much faster.
 _LITTLE_STATE = 0.4
 _BUSY_LINK = 0.6  # The share of a step in which one direction copies.
 
@@ -89,7 +90,7 @@ def _best(ways: Iterable[_Choice]) -> _Choice:
         if choice.pieces and choice is not choices[-1] and choice.planner.is_cramped(choice.rooms):
             cramped.append(choice)  # These are the slowest to plan, and they win only where the link is busy.
         elif choice.plan:
-            if best and choice.cost >= best.cost:
+            if best and (choice.cost[0], _WORTH_THE_HOST * choice.cost[1]) >= best.cost:
                 break
             best = choice
             if _is_good_enough(choice.plan):

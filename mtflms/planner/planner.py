@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from mtflms.planner import allocator, collectives, compaction, nursery
@@ -18,6 +19,7 @@ from mtflms.planner.swaps import Gaps, Schedule
 from mtflms.planner.timeline import Timeline
 
 _CRAMPED, _ROOMY = 2.0, 2.5  # The room beside the variables, in times what the largest op needs.
+_DIRECT = 1.5  # Cards with this many times the least room copy directly to one another.
 _DEAR_PROOF = 1.3  # If a proof takes this many times the card that a replay does, the replay has to do.
 
 
@@ -101,19 +103,32 @@ class NoRoomError(Exception):
 class Planner:
     """Orders a Program once, and plans it for any room. The same input gives the same Plan."""
 
-    def __init__(self, program: Program, rooms: Mapping[int, Room], is_body: bool = False) -> None:
-        self.program, self.rooms = program, rooms
+    def __init__(
+        self, program: Program, rooms: Mapping[int, Room], is_body: bool = False, direct: Planner | None = None
+    ) -> None:
+        """With `direct`, it is that Planner's twin, in which tensors go between cards by way of the host."""
+        self.program, self.rooms, self._is_twin = program, rooms, direct is not None
         least_bytes = min((room.card_bytes for room in rooms.values()), default=0)
-        self.order = choose_order(program, collectives.window_bytes(least_bytes))
+        self.order: Order = direct.order if direct else choose_order(program, collectives.window_bytes(least_bytes))
         self.timelines = build_timelines(
             program,
             self.order,
             {card: room.card_bytes for card, room in rooms.items()},
             {card: room.costs.roofline for card, room in rooms.items()},
+            by_way_of_host=self._is_twin,
         )
-        self.loops = {index: Planner(op.loop.body, rooms, True) for index, op in enumerate(program.ops) if op.loop}
+        self.loops: dict[int, Planner] = {
+            index: Planner(op.loop.body, rooms, True, direct and direct.loops[index])
+            for index, op in enumerate(program.ops)
+            if op.loop
+        }
         if not is_body:
             self.timelines = {card: self._with_nursery(card) for card in rooms}
+
+    @cached_property
+    def _tightest(self) -> Planner:
+        """See Note [Receives]."""
+        return self if self._is_twin or len(self.rooms) < 2 else Planner(self.program, self.rooms, direct=self)
 
     def _small_bytes(self, card: int) -> int:
         return self.timelines[card].small_bytes + max(
@@ -135,10 +150,10 @@ class Planner:
 
     def least(self, card: int) -> NoRoomError:
         """The smallest capacity with which `plan` succeeds on a card, and the op that sets it."""
-        proven = self._least(card, is_proven=True)
+        proven = self._tightest._least(card, is_proven=True)
         if proven.needed_bytes <= _DEAR_PROOF * (proven.needed_bytes - proven.scattered_bytes):
             return proven
-        replayed = self._least(card, is_proven=False)
+        replayed = self._tightest._least(card, is_proven=False)
         return replayed if _DEAR_PROOF * replayed.needed_bytes < proven.needed_bytes else proven
 
     def _least(self, card: int, is_proven: bool) -> NoRoomError:
@@ -169,10 +184,16 @@ class Planner:
 
     def plan(self, rooms: Mapping[int, Room]) -> Plan:
         """Raises NoRoomError."""
-        for card, room in rooms.items():
-            if not self._is_roomy(card, room) and (least := self.least(card)).needed_bytes > room.card_bytes:
-                raise least
-        return self._plan(rooms)
+        tight = [(self.least(card), room) for card, room in rooms.items() if not self._is_roomy(card, room)]
+        if short := next((least for least, room in tight if least.needed_bytes > room.card_bytes), None):
+            raise short
+        is_direct = len(rooms) < 2 or all(self._may_be_direct(least, room) for least, room in tight)
+        return (self if is_direct else self._tightest)._plan(rooms)
+
+    def _may_be_direct(self, least: NoRoomError, room: Room) -> bool:
+        free_bytes = room.card_bytes - least.resident_bytes
+        is_wide = _DIRECT * (least.needed_bytes - least.resident_bytes) <= free_bytes
+        return is_wide and self._least(least.card, is_proven=False).needed_bytes <= room.card_bytes
 
     def _plan(self, rooms: Mapping[int, Room]) -> Plan:
         loops = {

@@ -32,6 +32,7 @@ class Stats(NamedTuple):
     to_device_ns: int
     from_peer_bytes: int
     memory_wait_ns: int
+    pinned_pool_bytes: int
 
 
 def install(sizes_mib: Sequence[float], link_mbps: float = 0) -> None:

@@ -38,7 +38,8 @@ bool softgpu_stats(int index, int64_t* out) {
       card->kernels, card->compute_ns,
       card->to_host.bytes, card->to_host.busy_ns,
       card->to_device.bytes, card->to_device.busy_ns, card->from_peer.bytes,
-      card->pool->wait_ns};
+      card->pool->wait_ns,
+      pinned_pool ? pinned_pool.load()->GetStats()->pool_bytes.value_or(0) : 0};
   std::memcpy(out, values, sizeof values);
   return true;
 }

@@ -1,0 +1,189 @@
+"""Where tensors lie on a card: the same in every step, as the planner's replay has it, however the card was opened."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import mtflms
+from mtflms import softgpu
+from mtflms.devices import allocators, cards
+from mtflms.devices.options import with_exact_chunks
+from mtflms.graph.nodes import Node
+from mtflms.planner.allocator import Replay
+from mtflms.planner.arena import STOCK_UNSPLIT_BYTES, Arena
+from mtflms.runtime.job import Job
+from mtflms.units import MIB
+from tests.generated import stress
+from tests.graph import models, runs
+from tests.graph.child import Child
+
+child = Child("16MiB,256MiB,256MiB,16MiB")
+SWAPPING = mtflms.SwapConfig(link_bandwidth="100GB/s")
+
+
+def _addresses(session, fetches):
+    metadata = tf.RunMetadata()
+    session.run(fetches, options=tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE), run_metadata=metadata)
+    return {
+        f"{node.node_name}:{output.slot}": block.ptr
+        for device in metadata.step_stats.dev_stats
+        for node in device.node_stats
+        for output in node.output
+        if "GPU" in (block := output.tensor_description.allocation_description).allocator_name
+        if block.requested_bytes >= MIB // 2
+    }
+
+
+def _steps(build, link_speeds):
+    """The plan, and the addresses in a step at each speed."""
+    with tf.Graph().as_default() as graph:
+        fetches, config = build(), models.on_cards(runs.SMALL)
+        mtflms.rewrite(fetches, SWAPPING, session_config=config)
+        with tf.Session(config=config) as session:
+            session.run(tf.global_variables_initializer())
+            found = [softgpu.set_link_speed(mbps) or _addresses(session, fetches) for mbps in link_speeds]
+    softgpu.set_link_speed(0)
+    return Job.of(graph).declared.decision.fitted.plan, found
+
+
+def _from_the_lowest(addresses):
+    return {name: address - min(addresses.values()) for name, address in addresses.items()}
+
+
+@child.case
+def swapped():
+    plan, steps = _steps(models.mlp, (0, 50, 2000, 200))
+    own, names = plan.cards[0], [tensor.name for tensor in plan.program.tensors]
+    timeline = own.schedule.timeline
+    arena = Arena(own.room.unsplit_bytes).extend(runs.BUDGET_BYTES - timeline.fixed_bytes)
+    replayed = {
+        names[buffer]: block[0]
+        for position, buffer, _, block in Replay(own.schedule).requests(arena)
+        if buffer in timeline.steps[position].makes and not timeline.steps[position].again and names[buffer] in steps[0]
+    }
+    measured = _from_the_lowest({name: steps[0][name] for name in replayed})
+    return {
+        "sends": len(own.schedule.sends),
+        "steps": list(map(_from_the_lowest, steps)),
+        "measured": measured,
+        "replayed": _from_the_lowest(replayed),
+    }
+
+
+def test_the_links_speed_moves_no_tensor(swapped):
+    assert swapped["sends"] > 5
+    assert all(step == swapped["steps"][0] for step in swapped["steps"])
+
+
+def test_the_replay_has_each_tensor_where_it_is(swapped):
+    assert len(swapped["replayed"]) > 20
+    assert swapped["measured"] == swapped["replayed"]
+
+
+def _with_memory(looks_up):
+    """It carries an activation from step to step in a resource variable."""
+    memory = tf.get_variable("memory", [models.BATCH, models.WIDTH], initializer=tf.ones_initializer(), trainable=False)
+    kept = []
+
+    def middle(x):
+        kept.append(x)
+        return x + 0.1 * (tf.gather(memory, tf.range(models.BATCH)) if looks_up else memory.read_value())
+
+    train_op, loss = models.mlp(middle=middle)
+    with tf.control_dependencies([train_op]):
+        return [memory.assign(0.5 * kept[0], read_value=False), loss]
+
+
+@child.cases(["read whole", "looked up in"])
+def carried(how):
+    """After each step, whether the card's free memory is still one piece."""
+    with tf.Graph().as_default():
+        fetches, config = _with_memory(how == "looked up in"), models.on_cards(runs.SMALL)
+        report = mtflms.rewrite(fetches, mtflms.SwapConfig(offload_state=False), session_config=config)
+        with tf.device("/gpu:0"):
+            rest = tf.raw_ops.Empty(
+                shape=[int(0.97 * runs.BUDGET_BYTES - report.devices[0].resident_bytes) // 4], dtype=tf.float32
+            )
+        with tf.Session(config=config) as session:
+            session.run(tf.global_variables_initializer())
+            return [len(session.run(fetches)) and session.run(rest.op) is None for _ in range(6)]
+
+
+def test_an_assigned_variable_stays_where_it_is(carried):
+    assert carried == [True] * 6
+
+
+@child.case
+def large_constant():
+    def build():
+        table = tf.constant(np.random.default_rng(0).normal(size=(4, models.BATCH, models.WIDTH)).astype("float32"))
+        return models.mlp(middle=lambda x: x + 0.01 * tf.reduce_mean(table * x, 0))
+
+    with tf.Graph().as_default():
+        fetches, config = build(), models.on_cards(runs.LARGE)
+        summary = tf.summary.scalar("loss", fetches[1])
+        mtflms.rewrite(fetches, mtflms.SwapConfig("20MiB"), session_config=config)
+        with tf.Session(config=config) as session:
+            session.run(tf.global_variables_initializer())
+            for more in ([], [summary], [], [tf.train.get_global_step()], []):
+                session.run([*fetches, *more])
+            return softgpu.stats(1).bytes_in_use
+
+
+def test_other_fetches_bring_no_second_copy_of_a_large_constant(large_constant):
+    assert 4 * MIB < large_constant < 6 * MIB
+
+
+@child.case
+def opened_by_others():
+    """With TensorFlow's own options, which may give a tensor up to twice its size."""
+    config = models.on_cards("2")
+    tf.Session(graph=tf.Graph(), config=config).close()
+    (card,) = cards.open_cards("", config)
+    run = models.train(models.mlp, mtflms.SwapConfig("12MiB"), cards="2")
+    return {
+        "peak": run["cards"][0]["peak_bytes"],
+        "unsplit": allocators.stock_unsplit_bytes(card, cards.Session("", config), MIB),
+    }
+
+
+def test_a_card_that_was_opened_before_keeps_the_budget(opened_by_others):
+    assert opened_by_others["unsplit"] == STOCK_UNSPLIT_BYTES
+    assert opened_by_others["peak"] <= 12 * MIB
+
+
+@child.case
+def growing():
+    """The step has a tensor of more than half of the card, which regions that double would leave no room for."""
+
+    def middle(x):
+        return x + 0.01 * tf.reduce_max(tf.tile(tf.stop_gradient(x)[None], [9, 1, 1]), 0)
+
+    config = models.on_cards("3")
+    config.gpu_options.allow_growth = True
+    ours = models.train(lambda: models.mlp(middle=middle), mtflms.SwapConfig(), cards="3", config=config)
+    return {"ours": ours, "stock": models.train(lambda: models.mlp(middle=middle))}
+
+
+def test_a_card_that_grows_is_taken_in_one_piece(growing):
+    assert growing["ours"]["results"] == pytest.approx(growing["stock"]["results"], rel=1e-4)
+    assert runs.alarms(growing["ours"]["report"]) == []
+
+
+@child.case
+def probed():
+    session = cards.Session("", with_exact_chunks(models.on_cards(runs.SMALL)))
+    forms = {
+        allocators.Form(op, "float32", ranks): Node("", op).with_attrs(T=tf.float32)
+        for op, ranks in {"Mul": (2, 1), "Exp": (2,), "MatMul": (2, 2)}.items()
+    }
+    return sorted(allocators.copying(forms, cards.open_cards(*session)[0], session))
+
+
+def test_a_kernel_that_does_not_write_over_its_input_is_found_out(probed):
+    assert probed == ["MatMul"]
+
+
+def test_short_runs_on_their_smallest_cards_never_run_out_of_memory(tmp_path):
+    rows = stress.train([["t5-mini-2gpu", 2], 0, 1, 2, 3], tmp_path / "rows.jsonl")
+    assert [(row["verdict"], row["detail"]) for row in rows] == [("trained", "")] * 6
