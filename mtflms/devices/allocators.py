@@ -1,4 +1,4 @@
-"""Finds out how a card's allocator is set and what its kernels do with memory. The first to open a card decides."""
+"""Finds out how a local card's allocator is set and what its kernels do with memory."""
 
 from __future__ import annotations
 
@@ -14,11 +14,10 @@ from mtflms.devices import options, probes
 from mtflms.devices.cards import Card, Session
 from mtflms.graph.kernels import input_types
 from mtflms.graph.nodes import Node
-from mtflms.planner.arena import STOCK_UNSPLIT_BYTES
+from mtflms.planner.arena import FIRST_REGION_BYTES, STOCK_UNSPLIT_BYTES
 from mtflms.planner.nursery import UNSPLIT_SHARE
 
 _SIDE = 16
-_FIRST_REGION_BYTES = 2 << 20
 _CLAIMS = (1.0, 0.9, 0.75, 0.5)
 
 
@@ -30,14 +29,15 @@ class Form(NamedTuple):
     ranks: tuple[int, ...]
 
 
-# What has been seen of each card, by its name. It cannot change while the process lasts.
+# What has been seen of each card, by its name among those that are visible. It cannot change while the process lasts.
 _unsplit: dict[tuple[str, str], int] = {}
-_overwrites: dict[tuple[str, str, Form], bool] = {}
+_overwrites: dict[tuple[str, Form], bool] = {}
 
 
 def stock_unsplit_bytes(card: Card, session: Session, room_bytes: int) -> int:
     """It is 0 if the allocator gives a tensor no more than its size, as mtflms asks of a card that it opens."""
-    if (session.target, card.name) not in _unsplit:
+    key = (session.config.gpu_options.visible_device_list, card.name)
+    if key not in _unsplit:
         unit = (
             max(4 * int(UNSPLIT_SHARE * card.limit_bytes), min(room_bytes // 32, STOCK_UNSPLIT_BYTES // 8)) // 1024 + 1
         )
@@ -48,20 +48,20 @@ def stock_unsplit_bytes(card: Card, session: Session, room_bytes: int) -> int:
             with tf.control_dependencies([wall]), tf.control_dependencies([tf.raw_ops.Rank(input=hole)]):
                 less = tf.raw_ops.Empty(shape=[2 * unit, 256], dtype=tf.float32)
             got = _allocations(own, tf.shape_n([wall, less]))[less.op.name]
-        _unsplit[session.target, card.name] = STOCK_UNSPLIT_BYTES * (got.allocated_bytes >= 1.25 * got.requested_bytes)
-    return _unsplit[session.target, card.name]
+        _unsplit[key] = STOCK_UNSPLIT_BYTES * (got.allocated_bytes >= 1.25 * got.requested_bytes)
+    return _unsplit[key]
 
 
 def copying(forms: Mapping[Form, Node], card: Card, session: Session) -> frozenset[str]:
     """The types of those that allocate their output all the same. Each comes with a node of its form."""
-    if new := [form for form in forms if (session.target, card.name, form) not in _overwrites]:
+    if new := [form for form in forms if (card.name, form) not in _overwrites]:
         with probes.scratch_session(*session) as own, tf.device(card.name):
             ops = [_small(forms[form], form.ranks) for form in new]
             got = _allocations(own, ops)
         for form, op in zip(new, ops, strict=True):
             inputs = {got[tensor.op.name].ptr for tensor in op.inputs if tensor.op.name in got}
-            _overwrites[session.target, card.name, form] = op.name in got and got[op.name].ptr in inputs
-    return frozenset(form.op for form in forms if not _overwrites[session.target, card.name, form])
+            _overwrites[card.name, form] = op.name in got and got[op.name].ptr in inputs
+    return frozenset(form.op for form in forms if not _overwrites[card.name, form])
 
 
 def _small(node: Node, ranks: Sequence[int]) -> tf.Operation:
@@ -87,7 +87,7 @@ def grows(config: tf.ConfigProto) -> bool:
 
 def claim(card: Card, session: Session, wanted_bytes: int, in_use_bytes: int) -> int:
     """Has an allocator that grows take `wanted_bytes` as one region, since no tensor spans two. Returns what it got."""
-    wanted_bytes = min(wanted_bytes, card.limit_bytes - (in_use_bytes and max(in_use_bytes, _FIRST_REGION_BYTES)))
+    wanted_bytes = min(wanted_bytes, card.limit_bytes - (in_use_bytes and max(in_use_bytes, FIRST_REGION_BYTES)))
     for size_bytes in (int(share * wanted_bytes) // 1024 * 1024 for share in _CLAIMS if wanted_bytes > 0):
         is_full = contextlib.suppress(tf.errors.ResourceExhaustedError)
         with is_full, probes.scratch_session(*session) as own, tf.device(card.name):

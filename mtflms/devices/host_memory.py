@@ -29,7 +29,8 @@ from mtflms.graph.passes import checkpoints
 from mtflms.graph.step import Step
 from mtflms.graph.variables import bytes_of
 from mtflms.planner import pinned
-from mtflms.planner.pinned import Growth, Pool, Stay
+from mtflms.planner.arena import FIRST_REGION_BYTES
+from mtflms.planner.pinned import Growth, PinnedPool, Stay
 from mtflms.units import MIB, format_size, size_to_paste
 
 _USABLE_SHARE = 0.95  # The rest is for the input pipeline's buffers.
@@ -80,10 +81,10 @@ def _resident_bytes() -> int:
 def _free_ram(target: str, config: bytes, task: str) -> tuple[str, int]:
     """Names the machine of a task, or with no `target` this one, and returns the bytes that are free there.
 
-    Read once: later, the pinned pool of an earlier plan would look taken, though the next plan reuses it.
+    They include the pinned pool, which each plan reuses. They are read once, before any plan has taken more.
     """
     if not target:
-        return "", host.available_ram_bytes()
+        return "", host.available_ram_bytes() + pinned_pool.as_it_is(None).bytes
     with tasks.kernel_files(target, tf.ConfigProto.FromString(config), task) as read:
         return read(_MACHINE), host.memory(read=read).available_bytes
 
@@ -129,7 +130,7 @@ class Hosts:
             memory[task] = HostMemory(
                 given or max(0, free[task] - to_come),
                 not given,
-                Pool() if is_remote else pinned_pool.as_it_is(session.config if session else None),
+                PinnedPool() if is_remote else pinned_pool.as_it_is(session.config if session else None),
                 _resident_bytes() + to_come,
                 tuple(bytes_of(node) for node in hosted if node.op != "VarHandleOp"),
                 sum(bytes_of(node) for node in hosted if node.op == "VarHandleOp"),
@@ -172,7 +173,7 @@ class HostMemory:
 
     budget_bytes: int
     is_automatic: bool
-    pool: Pool
+    pool: PinnedPool
     process_bytes: int
     pinned: tuple[int, ...]
     pageable_bytes: int
@@ -192,13 +193,13 @@ class HostMemory:
     def _passing_bytes(self) -> int:
         """While a variable is made or restored, or a piece of a checkpoint is put together from slices."""
         largest = max(self.variables, default=0)
-        return max(largest, min(self.master_bytes, checkpoints.piece_bytes(self.master_bytes)))
+        return max(largest, min(self.master_bytes, checkpoints.piece_bytes(self.master_bytes))) // MIB * MIB
 
     @property
     def room_bytes(self) -> int:
         """About the most that a plan may keep on the host."""
         pool_bytes = min(self.budget_bytes - self.pageable_bytes - self._passing_bytes, self.pool.limit_bytes)
-        return max(0, int(_PACKED_SHARE * pool_bytes) - sum(self.pinned))
+        return max(0, int(_PACKED_SHARE * (pool_bytes - pool_bytes % FIRST_REGION_BYTES)) - sum(self.pinned))
 
     def need(self, uses: Sequence[Use]) -> Need:
         kept = [*self.pinned, *(size for use in uses for size in use.state)]
@@ -214,7 +215,7 @@ class HostMemory:
         stays = [own for own in stays if own.bytes]
         growth = counted = pinned.growth(self.pool, stays)
         if growth.pool == self.pool and not self.is_automatic:
-            counted = min(growth, pinned.growth(Pool(), stays), key=lambda own: own.pool.bytes)
+            counted = min(growth, pinned.growth(PinnedPool(), stays), key=lambda own: own.pool.bytes)
         return Need(growth, counted.pool.bytes + other_bytes)
 
     def resident_bytes(self, uses: Sequence[Use]) -> int:
@@ -239,7 +240,7 @@ class HostMemory:
             fix = f"Use a larger card or a smaller microbatch, or allow more: {fix}"
         raise DoesNotFitError(
             f"The plan needs {format_size(needed_bytes)} of host memory{self.where}, and has {format_size(had_bytes)}. "
-            f"Of that, {format_size(unlimited.growth.pool.bytes)} are pinned. "
+            f"Of that, {format_size(min(needed_bytes, unlimited.growth.pool.bytes))} are pinned. "
             f"The process itself takes {format_size(self.process_bytes)} more.",
             fix,
             code="host_does_not_fit",

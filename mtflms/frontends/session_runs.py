@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mtflms.devices import cards, options
+from mtflms.devices import cards, options, pinned_pool
 from mtflms.devices.cards import Session
 from mtflms.frontends import strategies
 from mtflms.frontends.mesh.masters import Masters
@@ -69,9 +69,18 @@ class _Kind:
     unplanned: Graft | None = None
 
     @functools.cached_property
+    def restores(self) -> list[checkpoints.Restore]:
+        return checkpoints.restores_of(self.run.step)
+
+    @functools.cached_property
     def takes(self) -> list[str]:
-        """The ops that take a batch."""
-        inside = (name for name, node in self.run.step.running.items() if node.op.startswith(BATCH_SOURCES))
+        """The ops of a training step that take a batch, or call a function that does."""
+        step = self.run.step
+        if not (self.is_step and step.mode == "train"):
+            return []
+        inside = (
+            name for name, node in step.running.items() if step.holds(node, lambda op: op.startswith(BATCH_SOURCES))
+        )
         return list(dict.fromkeys([*inside, *(tensor.op.name for tensor in self.pulled)]))
 
 
@@ -95,7 +104,7 @@ class SessionRuns:
         self._job, self._graph, self._session, self.own = job, graph, session, own
         self._kinds: dict[tuple[object, ...], _Kind] = {}
         self._lock = threading.RLock()
-        self._has_trained = False
+        self._has_trained, self._have_values = False, frozenset[str]()
         self.partial: dict[str, PartialRun] = {}
         # The session's variables are where this plan wants them, whatever is planned for the graph later.
         self._declared = job.declared
@@ -115,9 +124,9 @@ class SessionRuns:
 
     @functools.cached_property
     def _masters(self) -> Masters:
-        """In a cluster, other sessions look for them."""
+        """Those that this session does without. In a cluster that is none, since other sessions look for them."""
         has_plan = self.own and self._declared and self._declared.proven and not self._session.target
-        return Masters(self._copy, self._job.model.lowering if has_plan else None)
+        return Masters(self._copy, self._job.model.lowering if has_plan and self._job.model.masters else None)
 
     @functools.cached_property
     def _runner(self) -> Runner:
@@ -154,6 +163,8 @@ class SessionRuns:
                 self._has_trained = True
                 self._forget_kinds_with_masters()
             return self._runner.run(kind.run, values, None if self.own else stock, options, metadata)
+        if kind.unplanned:
+            checkpoints.require_what_is_restored(kind.restores, values)
         try:
             return (
                 kind.unplanned.run(kind.run.step, values, options, metadata)
@@ -215,6 +226,7 @@ class SessionRuns:
         if self._declared or not self.own or self._session.target:
             return self._declared.host_state if self._declared else frozenset()
         by_name, settings = {card.name: card for card in self._preparation.cards}, self._job.settings
+        hosted = sum(self._is_on_host.values())
         for name, node in step.variables.items():
             if name in step.nodes and name not in self._is_on_host and (card := by_name.get(node.device)):
                 if card.name not in self._places.taken:
@@ -222,24 +234,29 @@ class SessionRuns:
                 size_bytes = bytes_of(node)
                 self._is_on_host[name] = not self._places.has_room(card, size_bytes, settings)
                 self._places.taken[card.name] += size_bytes * (size_bytes >= LEAST_BYTES and not self._is_on_host[name])
+        if sum(self._is_on_host.values()) > hosted:
+            sizes = [bytes_of(step.variables[name]) for name, own in self._is_on_host.items() if own]
+            pinned_pool.make_room(sizes, self._session.config)
         return frozenset(f"{name}:0" for name, is_on_host in self._is_on_host.items() if is_on_host)
 
     def _without_a_plan(self, step: Step) -> Step:
         beside = self._beside(set(map(producer, self._host_state(step))))
         if beside:
             step = self._masters.left_out_of(checkpoints.in_pieces(step))
-        return self._preparation.without_a_plan(step, beside)
+        prepared = self._preparation.without_a_plan(step, beside)
+        self._have_values |= {producer(node.inputs[0]) for node in step.nodes.values() if node.op in ASSIGNS}
+        return prepared
 
     def _beside(self, host_state: set[str]) -> Beside | None:
         """A step that is not declared may come to need a plan, and its variables take up to half of the budget."""
         if self._declared and (fitted := self._declared.decision.fitted):
             rooms = {card: own.room.card_bytes for card, own in fitted.plan.cards.items()}
             free_bytes = min(room - fitted.plan.program.resident_bytes(card) for card, room in rooms.items())
-            return Beside(host_state, min(rooms.values()), free_bytes)
+            return Beside(host_state, min(rooms.values()), free_bytes, self._have_values)
         if self._declared or not (self._job.settings.swaps and self._preparation.cards):
             return None
         half = min(budget_of(card, self._job.settings) or card.limit_bytes for card in self._preparation.cards) // 2
-        return Beside(host_state, half, half)
+        return Beside(host_state, half, half, self._have_values)
 
     def _open_batches(self, step: Step) -> list[tf.Tensor]:
         """Those that can be taken first. The step would again take one that it waits for, or do what that waits for."""
@@ -267,8 +284,8 @@ class SessionRuns:
     def set_up_partial_run(self, fetches: Fetches, feeds: Sequence[tf.Tensor]) -> str:
         assert self.own is not None
         with self._lock:
-            run = PartialRun(
-                self.own, self._without_a_plan(self._copy.capture(fetches.targets, fetches.results, feeds))
-            )
+            step = self._copy.capture(fetches.targets, fetches.results, feeds)
+            self._keep_masters_for(step)
+            run = PartialRun(self.own, self._without_a_plan(step))
         self.partial[run.handle] = run
         return run.handle

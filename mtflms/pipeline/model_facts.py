@@ -41,9 +41,17 @@ class ModelFacts:
 
     @property
     def masters(self) -> frozenset[str]:
-        """The variables that only mirror their slices. See Note [Masters]."""
+        """The variables on the host that only mirror their slices. See Note [Masters].
+
+        There are none if more than the restore hook copies them down: that may be to go back to their old values.
+        """
         laid_out = self.lowering.variables.items() if self.lowering else ()
-        mirrored = (variable for variable, own in laid_out if not getattr(own, "slice_is_master", True))
+        mirrored = {variable: own for variable, own in laid_out if not getattr(own, "slice_is_master", True)}
+        if any(
+            len(own.copy_master_to_slices._control_outputs) > 1 or "cpu" not in variable.master_device.lower()
+            for variable, own in mirrored.items()
+        ):
+            return frozenset()
         return frozenset(name for own in mirrored for name in getattr(own, "original_names", [own.name]))
 
     @property

@@ -11,7 +11,7 @@ from mtflms.config import SwapConfig
 from mtflms.devices.cards import Card
 from mtflms.devices.host_memory import Use
 from mtflms.planner import early_places, fit, pinned
-from mtflms.planner.allocator import Pool
+from mtflms.planner.allocator import AllocatorSettings
 from mtflms.planner.costs import ASSUMED_ROOFLINE, Costs, Roofline
 from mtflms.planner.estimates import stock_profile
 from mtflms.planner.planner import NoRoomError
@@ -32,7 +32,7 @@ class Hardware:
         costs: Measuring takes time, so it is asked only if the step needs a plan.
         host_room_bytes: The most that a card's plan may keep on its host.
         is_unsure: Whether the sizes of the model's own tensors are guesses so far.
-        stock_unsplit_bytes: As in a Pool. It too is measured.
+        stock_unsplit_bytes: As in a AllocatorSettings. It too is measured.
     """
 
     cards: Mapping[int, Card]
@@ -48,13 +48,22 @@ class Hardware:
     def rooms(self, swap: SwapConfig) -> dict[int, Room]:
         budgets = zip(self.budgets(swap).items(), self.costs(), strict=True)
         return {
-            n: Room(budget, costs, swap.recompute, self.host_room_bytes(n), self.is_unsure, self._pool(n, budget))
+            n: Room(
+                budget,
+                costs,
+                swap.recompute,
+                self.host_room_bytes(n),
+                self.is_unsure,
+                self._allocator_settings(n, budget),
+            )
             for (n, budget), costs in budgets
         }
 
-    def _pool(self, number: int, budget_bytes: int) -> Pool:
+    def _allocator_settings(self, number: int, budget_bytes: int) -> AllocatorSettings:
         card = self.cards[number]
-        return Pool(max(0, card.limit_bytes - card.taken_bytes - budget_bytes), self.stock_unsplit_bytes(number))
+        return AllocatorSettings(
+            max(0, card.limit_bytes - card.taken_bytes - budget_bytes), self.stock_unsplit_bytes(number)
+        )
 
 
 @dataclass(frozen=True)

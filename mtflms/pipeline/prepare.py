@@ -36,11 +36,13 @@ class Beside(NamedTuple):
     Attributes:
         host_state: The variables that live on the host.
         room_bytes: The smallest card's. `free_bytes` is what the variables leave of it.
+        have_values: The variables that an earlier run assigns.
     """
 
     host_state: Collection[str]
     room_bytes: int
     free_bytes: int
+    have_values: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Preparation:
         step = self._placed(step) if step.runs_a_model else place(step, self.names, None)
         step = optimize.optimize(step, self.config, self._capabilities)
         step = step if step.runs_a_model else transfers.constants_on_host(step)
-        return turns.one_at_a_time(transfers.pin_state(step), beside.host_state) if beside else step
+        return turns.one_at_a_time(transfers.pin_state(step), beside.host_state, beside.have_values) if beside else step
 
     def on_host(self, step: Step, variables: Collection[str]) -> Step:
         """For variables that live there, and that this step cannot stream: what uses them runs there too."""

@@ -32,7 +32,7 @@ _OTHER_KERNELS = 0.1  # In the last replay, the share of the ops that do not wri
 _MOST_TRIPS = 3
 
 
-class Pool(NamedTuple):
+class AllocatorSettings(NamedTuple):
     """How a card's allocator is set.
 
     Attributes:
@@ -60,10 +60,10 @@ def headroom(timeline: Timeline, card_bytes: int, requests: float = HEADROOM_REQ
     return spare + pieces.max() - pieces if pieces.max() > 2 * largest.max() else spare
 
 
-def failed_requests(schedule: Schedule, card_bytes: int, pool: Pool) -> dict[int, int]:
+def failed_requests(schedule: Schedule, card_bytes: int, settings: AllocatorSettings) -> dict[int, int]:
     """For the first replay that finds no piece large enough, the steps at which it does so and the bytes asked for."""
     replay, free_bytes = Replay(schedule), card_bytes - schedule.timeline.fixed_bytes
-    timeline, unsplit_bytes = schedule.timeline, pool.unsplit_bytes(card_bytes)
+    timeline, unsplit_bytes = schedule.timeline, settings.unsplit_bytes(card_bytes)
     unsure_bytes = _CONSTANTS * timeline.constant_bytes + _SLOTS * timeline.nursery.slot_bytes
     failed: dict[int, int] = {}
 
@@ -76,8 +76,8 @@ def failed_requests(schedule: Schedule, card_bytes: int, pool: Pool) -> dict[int
 
     leeway(free_bytes, _OTHER_KERNELS)
     spare_bytes, most_bytes = (
-        max(0, pool.spare_bytes - unsure_bytes),
-        pool.spare_bytes + _SLOTS * timeline.nursery.slot_bytes,
+        max(0, settings.spare_bytes - unsure_bytes),
+        settings.spare_bytes + _SLOTS * timeline.nursery.slot_bytes,
     )
     while not failed and spare_bytes <= most_bytes:
         spare_bytes += max(leeway(free_bytes + spare_bytes), unsure_bytes // _MOST_REPLAYS, 1)

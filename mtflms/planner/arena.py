@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 
 STOCK_UNSPLIT_BYTES = 128 << 20
+FIRST_REGION_BYTES = 2 << 20  # Of an allocator that grows.
 
 Block = tuple[int, int]
 

@@ -11,12 +11,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mtflms.planner.arena import Arena, Block
+from mtflms.planner.arena import FIRST_REGION_BYTES, Arena, Block
 from mtflms.planner.planner import Plan
 from mtflms.planner.program import HOST, NONE, RECEIVE
 
 STOCK_LIMIT_BYTES = 128 << 30
-_FIRST_REGION_BYTES = 2 << 20
 _SPARE_SHARE = 0.02  # For batches, and for copies that end in another order.
 _GRAINS = 32  # The pool is sized to about this share of what it needs.
 
@@ -29,22 +28,22 @@ class Stay(NamedTuple):
     bytes: int
 
 
-class Pool(NamedTuple):
+class PinnedPool(NamedTuple):
     regions: tuple[int, ...] = ()
-    next_bytes: int = _FIRST_REGION_BYTES
+    next_bytes: int = FIRST_REGION_BYTES
     limit_bytes: int = STOCK_LIMIT_BYTES
 
     @property
     def bytes(self) -> int:
         return sum(self.regions)
 
-    def extended(self, request_bytes: int) -> Pool:
+    def extended(self, request_bytes: int) -> PinnedPool:
         """If that takes it past its limit, the request fails."""
         size = max(self.next_bytes, 1 << (request_bytes - 1).bit_length())
         region = max(request_bytes, min(size, self.limit_bytes - self.bytes))
         return self._replace(regions=(*self.regions, region), next_bytes=size * (2 if size == self.next_bytes else 1))
 
-    def after(self, stays: Iterable[Stay]) -> Pool:
+    def after(self, stays: Iterable[Stay]) -> PinnedPool:
         pool, arena, blocks = self, Arena(), dict[int, Block | None]()
         for region in self.regions:
             arena.extend(region)
@@ -62,10 +61,10 @@ class Growth(NamedTuple):
     """The `requests` to make beforehand, one after the other, and the `pool` that there is in the end."""
 
     requests: tuple[int, ...]
-    pool: Pool
+    pool: PinnedPool
 
 
-def growth(pool: Pool, stays: Sequence[Stay]) -> Growth:
+def growth(pool: PinnedPool, stays: Sequence[Stay]) -> Growth:
     """The smallest pool that is found to hold the `stays`."""
     held = peak_bytes(stays)
     stays = [*stays, *[Stay(-2, 2, max(256, int(_SPARE_SHARE * held / 8)))] * 8]
@@ -84,7 +83,7 @@ def growth(pool: Pool, stays: Sequence[Stay]) -> Growth:
     return best
 
 
-def _grown(pool: Pool, requests: tuple[int, ...], stays: Sequence[Stay]) -> Growth:
+def _grown(pool: PinnedPool, requests: tuple[int, ...], stays: Sequence[Stay]) -> Growth:
     for request in requests:
         pool = pool.extended(request)
     return Growth(requests, pool.after(stays))

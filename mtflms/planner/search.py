@@ -35,16 +35,20 @@ class Room:
     recompute: bool = True
     host_bytes: float = math.inf
     is_unsure: bool = False
-    pool: allocator.Pool = field(default_factory=allocator.Pool)
+    allocator_settings: allocator.AllocatorSettings = field(default_factory=allocator.AllocatorSettings)
 
     @property
     def unsplit_bytes(self) -> int:
-        return self.pool.unsplit_bytes(self.card_bytes)
+        return self.allocator_settings.unsplit_bytes(self.card_bytes)
 
     def with_bytes(self, card_bytes: int) -> Room:
         """A part of the same card."""
-        spare_bytes = self.pool.spare_bytes + self.card_bytes - card_bytes
-        return replace(self, card_bytes=card_bytes, pool=self.pool._replace(spare_bytes=max(0, spare_bytes)))
+        spare_bytes = self.allocator_settings.spare_bytes + self.card_bytes - card_bytes
+        return replace(
+            self,
+            card_bytes=card_bytes,
+            allocator_settings=self.allocator_settings._replace(spare_bytes=max(0, spare_bytes)),
+        )
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,7 @@ def _repaired(candidate: _Candidate, room: Room) -> Schedule | None:
     gaps, schedule = candidate.gaps, candidate.schedule
     capacity = _capacity(gaps, room, candidate.requests)
     for attempt in range(1, _REPAIRS + _WIDENINGS + 1):
-        failed = allocator.failed_requests(schedule, room.card_bytes, room.pool)
+        failed = allocator.failed_requests(schedule, room.card_bytes, room.allocator_settings)
         if not failed:
             return schedule
         for position, size_bytes in failed.items():

@@ -48,7 +48,11 @@ def for_a_step(question: Question, program: Program, swap: SwapConfig | None, ho
         return ranks.costs_of(list(cards.values()), swap._link_bytes_per_second(), session, free_bytes(), room_bytes)
 
     def unsplit_bytes(number: int) -> int:
-        return allocators.stock_unsplit_bytes(cards[number], session, free_bytes()) if session else 0
+        return (
+            allocators.stock_unsplit_bytes(cards[number], session, free_bytes())
+            if session and not session.target
+            else 0
+        )
 
     def host_room_bytes(number: int) -> float:
         return hosts().room_bytes(number)

@@ -67,7 +67,9 @@ def _report(plan: Plan, meter: PeakMeter | None, ran_on: dict[str, int | None]) 
         )
         devices.append(device)
         if plan.decision.action != "disabled":
-            findings += ran.peak_findings(device, plan.proven.bounds[number] if plan.proven else None)
+            # With TensorFlow's own options a tensor may get more than the plan asks for.
+            is_exact = fitted and not fitted.plan.cards[number].room.allocator_settings.stock_unsplit_bytes
+            findings += ran.peak_findings(device, plan.proven.bounds[number] if plan.proven and is_exact else None)
     if report.value.placement.verdict != "ok":  # The user has been warned, and chose to go on.
         placement = dataclasses.replace(placement, verdict=report.value.placement.verdict)
         findings = [finding for finding in findings if finding.code != "op_on_cpu"]

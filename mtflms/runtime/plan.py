@@ -71,7 +71,8 @@ class Question:
         measured: The most elements that tensors of unknown size have had. See Note [Measured sizes].
         growth: They count as so many times that.
         is_hopeful: Whether what depends on the data counts as small until it is measured, and not as large as can be.
-        has_usual_margin: Whether it does without the wider margin that its Job has come to ask for.
+        more_margin: The share of the budget to leave for others who keep taking more of the card.
+        has_usual_margin: Whether it does without that, and without the wider margin that its Job has come to ask for.
         copying: As in a Context.
         prepared: Grappler takes seconds, so its results for this step are kept here, by `truths`.
     """
@@ -88,16 +89,18 @@ class Question:
     measured: Mapping[str, int] = field(default_factory=dict)
     growth: float = 1.5
     is_hopeful: bool = False
+    more_margin: float = 0.0
     has_usual_margin: bool = False
     copying: frozenset[str] = frozenset()
 
     @property
     def margin_share(self) -> float:
-        return fit.MARGIN_SHARE if self.has_usual_margin else self.job.margin_share
+        return fit.MARGIN_SHARE if self.has_usual_margin else self.job.margin_share + self.more_margin
 
     def hosts(self, swap: SwapConfig | None, used: Sequence[int]) -> Hosts:
         given, is_remote = (swap or SwapConfig())._host_budget_bytes(), self.session and self.session.target
-        masters = () if is_remote else self.job.model.masters
+        are_real = is_remote or (self.job.declared and not self.job.declared.proven)
+        masters = () if are_real else self.job.model.masters
         return Hosts.of(self.step, self.preparation.cards, used, given, self.session, masters)
 
     @property
@@ -241,7 +244,12 @@ def make_plan(question: Question) -> Plan:
                 return make_plan(dataclasses.replace(question, is_hopeful=True))
             refused = does_not_fit.Refused(error, program, hardware, swap, question.on_host)
             raise refused.error_for_a_run(model, settings.limits) from None
-        if decision.fitted and session and (copying := machine.copying_ops(read, hardware, session)):
+        if (
+            decision.fitted
+            and session
+            and not session.target
+            and (copying := machine.copying_ops(read, hardware, session))
+        ):
             return make_plan(dataclasses.replace(question, copying=question.copying | copying))
         report.set(
             action=decision.action, devices=planning.devices_of(program, decision, hardware, swap, model.dimensions())

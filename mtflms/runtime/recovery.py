@@ -6,10 +6,12 @@ move. MonitoredSession runs no `end` hook after an error, so a half-updated step
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensorflow.compat.v1 as tf
@@ -19,7 +21,7 @@ from mtflms.errors import DoesNotFitError
 from mtflms.findings import Finding, gin_flag
 from mtflms.graph.capture.fetches import inputs_of
 from mtflms.graph.nodes import reached_from
-from mtflms.graph.op_types import written_inputs
+from mtflms.graph.op_types import BATCH_SOURCES, written_inputs
 from mtflms.patches import Stock
 from mtflms.planner.fit import MARGIN_SHARE
 from mtflms.report.model import Report
@@ -70,13 +72,13 @@ def install() -> None:
     patches.ESTIMATOR_TRAIN_MODEL.add(_train_until_it_fits)
 
 
-def _train_until_it_fits(stock: Stock, *args: Any, **kwargs: Any) -> object:
+def _train_until_it_fits(stock: Stock, estimator: tf.estimator.Estimator, *args: Any, **kwargs: Any) -> object:
     """Only a failure of a wrapped model's own training is caught, so other Estimators train as before."""
-    attempts = _Attempts()
+    attempts = _Attempts(estimator.model_dir)
     with PROCESS.with_training_hook(lambda spec, batch_size: attempts), patches.SAVER_SAVE.added(attempts.saving):
         while True:
             try:
-                return stock(*args, **kwargs)
+                return stock(estimator, *args, **kwargs)
             except tf.errors.OpError as error:  # Nothing may keep it, and with it the failed session's memory.
                 if not hasattr(error, "mtflms_failure"):
                     raise
@@ -87,6 +89,8 @@ def _train_until_it_fits(stock: Stock, *args: Any, **kwargs: Any) -> object:
                 if not attempts.is_whole:
                     raise
                 finding = error.finding
+            finally:
+                attempts.let_go_of_the_session()
             attempts.prepare_another(finding)
 
 
@@ -101,7 +105,8 @@ class _Place:
 class _Attempts(tf.train.SessionRunHook):
     """Those of one call of `train`. Nothing of them outlasts it, so the next one has the whole card again."""
 
-    def __init__(self) -> None:
+    def __init__(self, model_dir: str) -> None:
+        self._model_dir = model_dir
         self.job: Job | None = None
         self.is_whole = False  # Whether this attempt has been stopped between two steps.
         self._margin_share, self._saved, self._started = MARGIN_SHARE, _Place(), 0
@@ -124,10 +129,18 @@ class _Attempts(tf.train.SessionRunHook):
 
     def saving(self, stock: Stock, hook: tf.train.CheckpointSaverHook, session: tf.Session, step: int) -> object:
         should_stop = stock(hook, session, step)
-        if self.job and Job.is_on(session.graph) and Job.of(session.graph) is self.job:
+        # A hook may save elsewhere, or only the input pipeline. A new start reads neither.
+        is_read = (
+            Path(tf.train.latest_checkpoint(self._model_dir) or "").resolve()
+            == Path(f"{hook._save_path}-{step}").resolve()
+        )
+        if self.job and is_read and Job.is_on(session.graph) and Job.of(session.graph) is self.job:
             self._saved = _Place(self._started + self.job.steps_run, Counter(self.job.batches))
             self._save = lambda: hook._save(session, session.run(hook._global_step_tensor))
         return should_stop
+
+    def let_go_of_the_session(self) -> None:
+        self._save = lambda: None
 
     def _save_as_it_is(self) -> None:
         if self.job and self._started + self.job.steps_run > self._saved.steps:
@@ -137,9 +150,9 @@ class _Attempts(tf.train.SessionRunHook):
     def prepare_another(self, finding: Finding) -> None:
         assert self.job is not None
         job, reached = self.job, self._started + self.job.steps_run
-        self.job, self._save = None, lambda: None
+        self.job = None
         wider = next((share for share in _WIDER_MARGINS if share > self._margin_share), None)
-        if not (self.is_whole and job.steps_run):
+        if not (self.is_whole and self._saved.steps > self._started):
             if wider is None:
                 raise self._giving_up(job, finding) from None
             self._margin_share = wider
@@ -164,10 +177,11 @@ class _Attempts(tf.train.SessionRunHook):
 
 def _skip(session: tf.Session, name: str, count: int) -> None:
     op = next((own for own in session.graph.get_operations() if own.name == name), None)
-    is_apart = op is not None and op._get_control_flow_context() is None
+    is_apart = op is not None and op.type.startswith(BATCH_SOURCES) and op._get_control_flow_context() is None
     if is_apart and not any(written_inputs(own.type) for own in reached_from(filter(None, [op]), inputs_of)):
-        for _ in range(count):
-            session.run(op)
-    else:
-        message = f"The batches of {name} cannot be skipped apart from the step, so they start again."
-        journal.note(Finding("oom_recovered", "warning", message))
+        with contextlib.suppress(tf.errors.OpError):  # Such as of an iterator that a hook starts, or chooses by a feed.
+            for _ in range(count):
+                session.run(op)
+            return
+    message = f"The batches of {name} cannot be skipped apart from the step, so they start again after all."
+    journal.note(Finding("oom_recovered", "warning", message))

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from mtflms.devices.cards import Card, PeakMeter, Session
-from mtflms.findings import Finding
+from mtflms.findings import Finding, Severity
 from mtflms.planner.fit import MARGIN_SHARE
 from mtflms.runtime.hardware import variable_bytes
 from mtflms.runtime.plan import Plan
 from mtflms.units import format_size
 
+LOST = "room_lost"
+
 _EXECUTORS = 4  # Each set of fetches has its own, and those have their own constants.
 _STOCK_SHARE = 0.9
-_WORTH_A_PLAN = 0.1  # The share of a card that has to come free.
+_NOTABLE_SHARE = 0.1  # Of a card. So much has to come free for a new plan, or be taken for a warning.
+
+_under_way: list[object] = []  # The process's steps. One's tensors are no reason for another to plan again.
+
+
+@contextlib.contextmanager
+def step_under_way() -> Iterator[None]:
+    _under_way.append(None)
+    try:
+        yield
+    finally:
+        _under_way.pop()
 
 
 class _Span(NamedTuple):
@@ -25,10 +40,14 @@ class _Span(NamedTuple):
     most: int
 
 
-class Room:
-    """What one plan needs of this process's cards. `cards` are those of the session that runs it."""
+class RoomWatch:
+    """What one plan needs of this process's cards. `cards` are those of the session that runs it.
 
-    def __init__(self, plan: Plan, cards: list[Card], session: Session) -> None:
+    Room that has come free must stay so for `patience` steps.
+    """
+
+    def __init__(self, plan: Plan, cards: list[Card], session: Session, patience: int) -> None:
+        self._patience, self._roomy_steps = patience, 0
         self._meter, self._spans = PeakMeter(session.config), list[_Span]()
         fitted = plan.decision.fitted
         program = fitted.plan.program if fitted else plan.read.reading.program
@@ -46,7 +65,7 @@ class Room:
                 plan.decision.action == "rewritten"
                 and (device.budget_bytes or 0) >= planned.limit_bytes - planned.taken_bytes
             )
-            least = usual - _WORTH_A_PLAN * card.limit_bytes if is_held_back else 0
+            least = usual - _NOTABLE_SHARE * card.limit_bytes if is_held_back else 0
             self._spans.append(
                 _Span(
                     card,
@@ -58,12 +77,15 @@ class Room:
 
     def change(self) -> Finding | None:
         """Why the step needs another plan, if it does."""
-        for card, least, usual, most in self._spans:
-            in_use = self._meter.in_use_bytes(card)
+        found = [(span, self._meter.in_use_bytes(span.card)) for span in self._spans if not _under_way]
+        for (card, _, usual, most), in_use in found:
             if in_use > most:
                 message = f"Something else has taken {format_size(in_use - usual)} of {card.label}."
-                return Finding("room_lost", "warning", f"{message} The step has a new plan, for what is left.")
-            if in_use < least:
-                message = f"{format_size(usual - in_use)} of {card.label} are free again, and the step has a new plan."
-                return Finding("room_regained", "harmless", message)
-        return None
+                severity: Severity = "warning" if in_use - usual > _NOTABLE_SHARE * card.limit_bytes else "harmless"
+                return Finding(LOST, severity, f"{message} The step has a new plan, for what is left.")
+        freed = [(span.card, span.usual - in_use) for span, in_use in found if in_use < span.least]
+        self._roomy_steps = (self._roomy_steps + 1) * bool(freed)
+        if self._roomy_steps < self._patience:
+            return None
+        message = f"{format_size(freed[0][1])} of {freed[0][0].label} are free again, and the step has a new plan."
+        return Finding("room_regained", "harmless", message)

@@ -20,15 +20,17 @@ from mtflms.graph.nodes import Shape
 from mtflms.graph.passes.sizes import Watch
 from mtflms.graph.step import Step
 from mtflms.pipeline.prepare import Preparation
+from mtflms.planner.fit import MARGIN_SHARE
 from mtflms.runtime import journal, measuring, recovery, serving
 from mtflms.runtime.job import Job
 from mtflms.runtime.plan import Plan, Question, collector_paused, make_plan
-from mtflms.runtime.room import Room
+from mtflms.runtime.room import LOST, RoomWatch, step_under_way
 
 Value: TypeAlias = np.ndarray | tf.Tensor
 StockRun = Callable[[tf.RunOptions | None, tf.RunMetadata | None], list[Value]]
 
 _MOST_PLANS = 16
+_MOST_MARGIN = 0.25
 
 
 class Installed(Protocol):
@@ -80,7 +82,8 @@ class Runner:
         self._readings: dict[Plan, Installed] = {}  # Of the sizes that a plan's steps have noted.
         self._installed: dict[Plan, Installed] = {}
         self._meters: dict[Plan, PeakMeter | None] = {}  # Of the plans whose first step is still to come.
-        self._rooms: dict[Plan, Room] = {}
+        self._rooms: dict[Plan, RoomWatch] = {}
+        self._changes = 0  # Of the room. Each makes the next harder, since a plan takes time.
         self._lock = threading.RLock()
         for plan in self._plans:
             self._meters[plan] = measuring.start(plan, session)
@@ -106,11 +109,12 @@ class Runner:
                 stock = lambda options, metadata: installed.run(run.step, values, options, metadata)  # noqa: E731
             is_first = plan in self._meters
         try:
-            if is_first:
-                results = measuring.first_step(plan, self._meters.get(plan), stock, options, metadata)
-                self._meters.pop(plan, None)
-            else:
-                results = stock(options, metadata)
+            with step_under_way():
+                if is_first:
+                    results = measuring.first_step(plan, self._meters.get(plan), stock, options, metadata)
+                    self._meters.pop(plan, None)
+                else:
+                    results = stock(options, metadata)
         except tf.errors.OpError as error:
             recovery.advise(error, self._job, plan)
             raise
@@ -160,17 +164,18 @@ class Runner:
         if self._session.target or not self._install or plan.decision.action in ("disabled", "not_planned"):
             return plan
         if plan not in self._rooms:
-            self._rooms[plan] = Room(plan, list(self._preparation.cards), self._session)
+            self._rooms[plan] = RoomWatch(plan, list(self._preparation.cards), self._session, 2**self._changes)
         if (change := self._rooms[plan].change()) is None:
             return plan
         on_host = plan.host_state if plan.question.on_host is None else plan.question.on_host
+        more_margin = min(_MOST_MARGIN, MARGIN_SHARE * (2**self._changes - 1)) * (change.code == LOST)
+        question = dataclasses.replace(
+            plan.question, preparation=self._preparation, session=self._session, on_host=on_host
+        )
+        self._changes += 1
         self._drop(plan)
         try:
-            plan = make_plan(
-                dataclasses.replace(
-                    plan.question, preparation=self._preparation, session=self._session, on_host=on_host
-                )
-            )
+            plan = make_plan(dataclasses.replace(question, more_margin=more_margin, has_usual_margin=False))
         except DoesNotFitError:
             if self._job.before_refusing:
                 self._job.before_refusing()

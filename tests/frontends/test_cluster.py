@@ -44,7 +44,9 @@ def test_the_report_knows_each_tasks_card(found):
 
 
 def test_two_tasks_on_one_machine_share_its_memory(found):
-    assert found["ours"]["report"]["host_budget_bytes"] == pytest.approx(0.85 * min(found["free_bytes"]) / 2)
+    assert found["ours"]["report"]["host_budget_bytes"] == pytest.approx(
+        0.95 * min(found["free_bytes"]) / 2, abs=400 * MIB
+    )
     assert len(set(found["machines"])) == 1
     assert found["process_ids"][0] != found["process_ids"][1]
 

@@ -255,7 +255,7 @@ def damaged(name):
 
     def fault(nodes, repeats):
         is_added = lambda first, then: then.name not in before or first.name not in before[then.name].after  # noqa: E731
-        is_about_tensors = lambda *ends: not any("nursery" in own.name for own in ends)  # noqa: E731
+        is_about_tensors = lambda *ends: not any("nursery" in own.name or "alive" in own.name for own in ends)  # noqa: E731
         return _without_edges(
             nodes,
             lambda first, then: is_added(first, then) and is_about_tensors(first, then) and chance.random() < 0.02,

@@ -29,7 +29,7 @@ def _tall():
 
 @pool_child.case
 def pool():
-    swap = mtflms.SwapConfig("62MiB", "64MiB", recompute=False)
+    swap = mtflms.SwapConfig("62MiB", "64MiB", "10GB/s", recompute=False)
     limited = models.on_cards("0")
     limited.gpu_options.experimental.gpu_host_mem_limit_in_mb = 16
     run = models.train(_tall, swap, cards="0")
@@ -73,6 +73,7 @@ def _are_equal(own, other, rtol=0):
 @_in_small_pieces
 def saved(form):
     version, is_sharded = form
+    Path("run").mkdir()
     with tf.Graph().as_default(), models.behaviour(version):
         x = tf.random.normal([64, 512], seed=1)
         for layer in range(10):
@@ -80,6 +81,7 @@ def saved(form):
         fetches, config = [models.minimize(loss := tf.reduce_mean(x * x)), loss], models.on_cards("0")
         saver, start = tf.train.Saver(sharded=is_sharded), tf.global_variables_initializer()
         variables = {own.op.name: own for own in tf.global_variables()}
+        with_more = tf.train.Saver([*variables.values(), tf.get_variable("later", [512, 512])])
         mtflms.rewrite(fetches, session_config=config)
         with tf.Session(config=config) as session:
             session.run(start)
@@ -89,7 +91,12 @@ def saved(form):
             saver.restore(session, prefix)
             is_restored = _are_equal(session.run(variables), then)
             session.run(fetches)
+            now = session.run(variables)
+            with pytest.raises(tf.errors.NotFoundError, match="later"):
+                with_more.restore(session, prefix)
+            is_untouched = _are_equal(session.run(variables), now)
     return {
+        "is untouched": is_untouched,
         "files": sorted(path.name for path in Path("run").iterdir()),
         "is saved": _are_equal(_values(prefix), then),
         "is restored": is_restored,
@@ -101,6 +108,10 @@ def test_a_checkpoint_in_pieces_is_an_ordinary_one(saved):
     assert saved["is restored"]
     assert sum(".data-" in name for name in saved["files"]) > 5
     assert not [name for name in saved["files"] if "temp" in name]
+
+
+def test_a_restore_that_lacks_a_key_changes_nothing(saved):
+    assert saved["is untouched"]
 
 
 MESHES = {"stacked, on two cards": ("all:2", True, "float32"), "masters of bfloat16": ("all:1", False, "bfloat16")}
@@ -141,7 +152,7 @@ def mesh(form):
             x = mtf.tanh(mtf.einsum([x, weight], [rows, a if layer % 2 else b]))
         loss = mtf.reduce_mean(x * x)
         gradients = mtf.gradients([loss], [variable.outputs[0] for variable in graph.trainable_variables])
-        updates = mtf.optimize.SgdOptimizer(0.5).apply_grads(gradients, graph.trainable_variables)
+        updates = mtf.optimize.SgdOptimizer(20.0).apply_grads(gradients, graph.trainable_variables)
         impl = mtf.placement_mesh_impl.PlacementMeshImpl(shape, "b:all", [f"gpu:{card}" for card in range(count)])
         lowering = mtf.Lowering(graph, {own: impl}, autostack=stacks)
         train_op = tf.group(*map(lowering.lowered_operation, updates), tf.train.get_global_step().assign_add(1))

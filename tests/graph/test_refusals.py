@@ -59,11 +59,11 @@ def test_a_refusal_has_the_op_its_shapes_and_the_rest_of_the_smallest_card(offer
 
 @child.case
 def in_place():
-    """Stock's kernels write over their input, so it holds one tensor where a plan counts two."""
+    """These kernels write over their input, which no plan counts on. So stock holds one tensor, and a plan two."""
 
     def build():
         x = tf.fill([2560, 1024], tf.reduce_sum(tf.ones([1, 4]) @ tf.get_variable("w", initializer=tf.ones([4, 4]))))
-        return [tf.get_variable("total", initializer=0.0).assign_add(tf.reduce_mean(tf.tanh(tf.sin(x))))]
+        return [tf.get_variable("total", initializer=0.0).assign_add(tf.reduce_mean(tf.atan(tf.asinh(x))))]
 
     return compared(build)
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from mtflms.planner.allocator import Pool, failed_requests, needed_bytes
+from mtflms.planner.allocator import AllocatorSettings, failed_requests, needed_bytes
 from mtflms.planner.arena import Arena
 from mtflms.planner.program import NONE
 from mtflms.planner.search import leanest_schedule
@@ -24,8 +24,8 @@ def test_free_bytes_in_two_pieces_do_not_hold_one_tensor():
     split = schedule([4, 1, 6], Step(0, makes=(0,)), Step(1, (0,), (1,)), Step(2, (1,), (2,)), fixed_mib=3)
     assert split.usage.max() == 10 * MIB
     assert needed_bytes(split, 0) == 14 * MIB
-    assert failed_requests(split, 13 * MIB, Pool()) == {3: 6 * MIB}
-    assert not failed_requests(split, 14 * MIB, Pool())
+    assert failed_requests(split, 13 * MIB, AllocatorSettings()) == {3: 6 * MIB}
+    assert not failed_requests(split, 14 * MIB, AllocatorSettings())
 
 
 def test_neighbouring_holes_join():
@@ -50,7 +50,7 @@ def test_scratch_space_is_asked_for_and_given_back():
     with_scratch = Step(0, (), (0,), 8 * MIB, scratch=(8 * MIB,))
     own = schedule([1, 8], with_scratch, Step(1, (0,), (1,)))
     assert needed_bytes(own, 0) == 9 * MIB
-    assert failed_requests(own, 8 * MIB, Pool())[1] == 8 * MIB
+    assert failed_requests(own, 8 * MIB, AllocatorSettings())[1] == 8 * MIB
 
 
 @pytest.mark.parametrize(("fence", "needed_mib"), [(2, 4), (3, 8)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from mtflms.errors import ConfigError
 from mtflms.graph.capture.session_graph import SessionGraph
 from mtflms.graph.passes import masters
 from mtflms.graph.passes.masters import Mirror
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Masters:
-    """With no `lowering` there are none."""
+    """The masters of a `lowering`, which are absent until a run needs the real ones."""
 
     def __init__(self, graph: SessionGraph, lowering: Lowering | None) -> None:
         variables = lowering.variables.values() if lowering else ()
@@ -33,6 +34,11 @@ class Masters:
     def give_up(self, step: Step, is_planned: bool, has_trained: bool) -> list[str]:
         """From now on, the masters that the step needs are real. Returns the ops that fill them from their slices."""
         needed: list[Mirror] = masters.needed(step, self._copies.nodes, self._absent, not has_trained)
+        if has_trained and any(own not in needed and own.down[0] in step.nodes for own in self._absent):
+            raise ConfigError(
+                "The run copies Mesh TF's masters to their slices again, and their old values have not been kept.",
+                "Make an op of your own for that before the session is made, with lowering.copy_masters_to_slices().",
+            )
         if is_planned:
             needed = [mirror for mirror in self._absent if not step.nodes.keys().isdisjoint(mirror.up)]
         self._absent = [mirror for mirror in self._absent if mirror not in needed]

@@ -6,8 +6,11 @@ ordinary checkpoint with several data files, and its index is written last.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, port, producer, rewired
@@ -17,6 +20,40 @@ from mtflms.graph.variables import bytes_of, variable_of
 _LEAST_PIECE_BYTES = 64 << 20
 _MOST_PIECES = 32
 _LARGE_BYTES = 1 << 20
+
+
+class Restore(NamedTuple):
+    """What one op reads: from the checkpoint that the node `prefix` names, tensors of these types, by their keys."""
+
+    prefix: Node
+    dtypes: dict[str, tf.DType]
+
+
+def restores_of(step: Step) -> list[Restore]:
+    """Those of a step that is large enough to have them cut."""
+    found = []
+    is_large = sum(map(bytes_of, step.variables.values())) > _LEAST_PIECE_BYTES
+    for node in (own for own in step.nodes.values() if own.op == "RestoreV2" and is_large):
+        prefix, keys = (step.nodes[producer(behind(step.nodes, own, "Identity"))] for own in node.inputs[:2])
+        if keys.op == "Const" and len(dtypes := node.attrs["dtypes"].list.type) > 1:
+            names = map(os.fsdecode, tf.make_ndarray(keys.attrs["value"].tensor))
+            found.append(Restore(prefix, dict(zip(names, map(tf.as_dtype, dtypes), strict=True))))
+    return found
+
+
+def require_what_is_restored(restores: Iterable[Restore], fed: Mapping[str, np.ndarray]) -> None:
+    """Stock's one op fails before any variable is assigned, and a program may catch that and train from scratch."""
+    for prefix, dtypes in restores:
+        given = np.ravel(fed[prefix.name]) if prefix.name in fed else prefix.attrs["value"].tensor.string_val
+        if not (len(given) and tf.io.gfile.exists(f"{(path := os.fsdecode(given[0]))}.index")):
+            continue
+        saved = tf.train.NewCheckpointReader(path).get_variable_to_dtype_map()
+        for key, dtype in dtypes.items():
+            if key not in saved:
+                raise tf.errors.NotFoundError(None, None, f"Key {key} not found in checkpoint")
+            if saved[key] != dtype:
+                message = f"tensor_name = {key}; expected dtype {dtype.name} does not equal original dtype"
+                raise tf.errors.InvalidArgumentError(None, None, f"{message} {saved[key].name}")
 
 
 def piece_bytes(all_bytes: int) -> int:

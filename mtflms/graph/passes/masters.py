@@ -41,8 +41,7 @@ def mirror_of(copies: Nodes, down: str, up: str) -> Mirror | None:
         return sorted(own for own in grouped if copies[own].op in ASSIGNS)
 
     masters = {own.name: name for name in assigns(up) if (own := variable_of(copies, copies[name].inputs[0]))}
-    is_on_host = masters and all("CPU" in copies[name].device for name in masters)
-    return Mirror(tuple(assigns(down)), masters) if is_on_host and assigns(down) else None
+    return Mirror(tuple(assigns(down)), masters) if masters and assigns(down) else None
 
 
 def needed(step: Step, copies: Nodes, mirrors: Iterable[Mirror], may_assign: bool) -> list[Mirror]:

@@ -1,4 +1,4 @@
-"""Keeps initializing, restoring and saving within the budget, beside a step that has a plan.
+"""Moves to the host those ops of initializing, restoring, broadcasting and saving that would crowd a card.
 
 Mesh TF casts, cuts and joins its variables on the card as it copies them between masters and slices, all at once. That
 needs up to twice their size, and scatters them over the card's memory. Those ops only move data, so they go to the

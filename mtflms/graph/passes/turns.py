@@ -11,10 +11,10 @@ from collections.abc import Collection
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.control_flow import Conditions
+from mtflms.graph.control_flow import Conditions, split_into_frames
 from mtflms.graph.kernels import input_types
-from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, inputs_first, needed_by, producer
-from mtflms.graph.op_types import ASSIGNS, ENTERS, PLACEHOLDERS, TO_CARD, TO_HOST, VARIABLES, is_collective
+from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, inputs_first, needed_by, producer
+from mtflms.graph.op_types import ASSIGNS, PLACEHOLDERS, TO_CARD, TO_HOST, VARIABLES, is_collective
 from mtflms.graph.passes.transfers import ADOPTS_ITS_INPUT, is_initializer
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
@@ -24,18 +24,20 @@ from mtflms.planner.state import LEAST_BYTES
 _THERE_ALREADY = VARIABLES | PLACEHOLDERS | {"Const"}
 
 
-def one_at_a_time(step: Step, host_state: Collection[str]) -> Step:
-    """`host_state` are the variables to keep in pinned memory."""
-    if any(node.op in ENTERS for node in step.nodes.values()):
-        return step
-    turns = _Turns(step, host_state)
+def one_at_a_time(step: Step, host_state: Collection[str], have_values: Collection[str]) -> Step:
+    """Gives a turn to each first value, each piece of a save, and each large resource variable that is assigned.
+
+    `host_state` are the variables to keep in pinned memory. Those that `have_values` have a place on their card.
+    """
+    turns = _Turns(step, host_state, have_values)
     for node in step.nodes.values():
         turns.take(node)
     return step.with_nodes(turns.nodes) if turns.last else step
 
 
 class _Turns:
-    def __init__(self, step: Step, host_state: Collection[str]) -> None:
+    def __init__(self, step: Step, host_state: Collection[str], have_values: Collection[str]) -> None:
+        self._have_values, self._outside_loops = have_values, set(split_into_frames(step.nodes).names)
         self.step, self.nodes, self.host_state, self.last = step, dict(step.nodes), host_state, tuple[str, ...]()
         self._conditions, self._on_host = Conditions(step.nodes), dict[str, str]()
         assigns = [node for node in step.nodes.values() if node.op in ASSIGNS]
@@ -58,12 +60,16 @@ class _Turns:
             return
         own = inputs_first([node.name], lambda name: [n for n in self.step.nodes[name].before if n not in self._seen])
         self._seen.update(own)
+        if not self._outside_loops.issuperset(own):  # No edge can lead into a loop.
+            return
         waiting = {name for name in own if self.step.nodes[name].op not in _THERE_ALREADY}
         for name in (name for name in own if name in waiting):
             self._hold_back(self.nodes[name], waiting)
         node = self.nodes[node.name]
         if variable and is_on_card:
-            node = self._to_card(node, variable) if is_first else self._in_place(node, variable)
+            node = self._to_card(node, variable) if is_first else node
+            if would_move and variable.name in self._have_values:
+                node = self._back_home(node, variable)
         elif variable and variable.name in self.host_state and node.op == "AssignVariableOp":
             node = self._pinned(node, variable)
         self.nodes[node.name], self.last = node, (node.name,)
@@ -99,31 +105,17 @@ class _Turns:
                 self._on_host[value] = self._add(assign, TO_HOST, card, value, T=dtype).output()
             value = self._on_host[value]
         load = self._add(assign, TO_CARD, card, value, T=dtype)
-        self.nodes[load.name] = load.waiting_for(*self._emptied(assign, variable, value))
         adopts = {ADOPTS_ITS_INPUT: True} if assign.op == "Assign" else {}
         return assign._replace(inputs=(assign.inputs[0], load.output())).with_attrs(**adopts)
 
-    def _in_place(self, assign: Node, variable: Node) -> Node:
-        if not (emptied := self._emptied(assign, variable, assign.inputs[1])):
-            return assign
-        copy = self._add(assign, "DeepCopy", variable.device, assign.inputs[1], T=variable.dtype("dtype"))
-        self.nodes[copy.name] = copy.waiting_for(*emptied)
-        return assign._replace(inputs=(assign.inputs[0], copy.output()))
-
-    def _emptied(self, assign: Node, variable: Node, value: str) -> list[str]:
-        """A resource variable adopts its new value's buffer. If its old one is freed first, that is the best fit."""
-        users = {node.name for node in self.step.readers[variable.name]} - {assign.name}
-        is_alone = not users or users <= needed_by(self.step.nodes, assign.before)
-        if assign.op == "Assign" or not is_alone or assign.attrs["validate_shape"].b:
-            return []
+    def _back_home(self, assign: Node, variable: Node) -> Node:
+        """It adopts its new value's buffer, wherever that is. For a copy of it, the old one's hole is the best fit."""
         dtype, card = variable.dtype("dtype"), variable.device
-        nothing = self._add(assign, "Const", card, **constant("", [], dtype).attrs)
-        shapeless = self._add(
-            assign, "PlaceholderWithDefault", card, nothing.output(), dtype=dtype, shape=tf.TensorShape(None)
-        )
-        empty = self._add(assign, "AssignVariableOp", card, assign.inputs[0], shapeless.output(), dtype=dtype)
-        self.nodes[empty.name] = empty.waiting_for(producer(value), *assign.after)
-        return [empty.name]
+        first = self._add(assign, assign.op, card, *assign.inputs, **assign.attrs)
+        value = self._add(assign, "ReadVariableOp", card, assign.inputs[0], dtype=dtype)
+        self.nodes[first.name], self.nodes[value.name] = first.waiting_for(*assign.after), value.waiting_for(first.name)
+        copy = self._add(assign, "DeepCopy", card, value.output(), T=dtype)
+        return assign._replace(inputs=(assign.inputs[0], copy.output()))
 
     def _pinned(self, assign: Node, variable: Node) -> Node:
         """An Assign is the one op of the host that always asks for pinned memory."""
