@@ -29,8 +29,10 @@ class Stay(NamedTuple):
 
 
 class PinnedPool(NamedTuple):
-    regions: tuple[int, ...] = ()
-    next_bytes: int = FIRST_REGION_BYTES
+    """It has its first region once a card has been used at all."""
+
+    regions: tuple[int, ...] = (FIRST_REGION_BYTES,)
+    next_bytes: int = 2 * FIRST_REGION_BYTES
     limit_bytes: int = STOCK_LIMIT_BYTES
 
     @property

@@ -21,7 +21,7 @@ _REFINEMENTS = 3
 _REPAIRS = 10
 _WIDENINGS, _WIDENING = 6, 1.5
 _REPAIRED_CANDIDATES = 3
-_SAFER_HEADROOM = (2.5, 2.0)
+_SAFER_HEADROOM, _LESS_HEADROOM = (2.5, 2.0), (0.75, 0.0)
 _PRICE_OF_SAFETY = 1.03
 _TIGHT = 1.2  # Below this many times what the largest op needs, only a proof is trusted.
 
@@ -87,6 +87,8 @@ def _replayed(gaps: Gaps, room: Room) -> Schedule | None:
     swaps = len(plain.schedule.sends) > len(plain.gaps.stores)
     if swaps and (cuts := Cuts(timeline, activation_peak(timeline), room.recompute)).price_range():
         candidates += _sweep(cuts, room)
+    if (best := min(candidates, key=lambda candidate: candidate.score)).score[0]:  # Headroom waits on the host too.
+        candidates += filter(None, (_score(best.gaps, room, 0, requests) for requests in _LESS_HEADROOM))
     candidates.sort(key=lambda candidate: candidate.score)
     for candidate in candidates[:_REPAIRED_CANDIDATES]:
         if schedule := _repaired(_with_room_to_spare(candidate, room), room):
