@@ -220,6 +220,7 @@ class _Card:
             small_bytes=self._small_bytes(timeline, earliest, latest),
             largest_small_bytes=max(self.small.values(), default=0),
             early=tuple(dict.fromkeys(self._early(earliest))),
+            is_irregular=bool(arrives[0]) or any(op.type == "Merge" and len(op.inputs) > 1 for op in program.ops),
             constant_bytes=program.constant_bytes(self.card),
         )
 

@@ -176,6 +176,10 @@ class _Writer:
                     edits.inputs.update({(step.op, at): new for at, new in enumerate(inputs) if new != op.inputs[at]})
                     link(step.op, *step.waits)
                 made.update(step.makes)
+                if any(program.tensors[buffer].dtype == "int32" for buffer in step.makes):
+                    # Most kernels take these in host memory, and TensorFlow's own send holds one until it has returned.
+                    pause()
+                    pause()
             for buffer in step.holds if step.op != NONE else ():
                 if last_touch[buffer] == position and buffer in made and buffer in timeline.movable:
                     link(self.add(NewOp("release", card, (buffer,)), 0)[0])

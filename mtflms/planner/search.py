@@ -23,7 +23,8 @@ _WIDENINGS, _WIDENING = 6, 1.5
 _REPAIRED_CANDIDATES = 3
 _SAFER_HEADROOM, _LESS_HEADROOM = (2.5, 2.0), (0.75, 0.0)
 _PRICE_OF_SAFETY = 1.03
-_TIGHT = 1.2  # Below this many times what the largest op needs, only a proof is trusted.
+# Below this many times what the largest op needs, a proof is preferred. A replay of an irregular step says less.
+_TIGHT, _TIGHT_IF_IRREGULAR = 1.2, 3.0
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def best_schedule(timeline: Timeline, room: Room) -> Schedule:
     moving_bytes = gaps.least_usage.max() - timeline.fixed_bytes
     if room.is_unsure and moving_bytes <= free_bytes:
         return leanest_schedule(timeline, room.costs)
-    is_tight = free_bytes < _TIGHT * moving_bytes and not any(step.is_loop for step in timeline.steps)
+    tight = _TIGHT_IF_IRREGULAR if timeline.is_irregular else _TIGHT
+    is_tight = free_bytes < tight * moving_bytes and not any(step.is_loop for step in timeline.steps)
     ways = [
         lambda: _replayed(gaps, room) if moving_bytes <= free_bytes else None,
         lambda: compaction.compacted(timeline, room.card_bytes, room.unsplit_bytes),

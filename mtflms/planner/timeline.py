@@ -45,6 +45,7 @@ class Timeline:
         fixed_bytes: The variables, the nursery, and the `constant_bytes`.
         on_host: The buffers that start out there.
         gated: Those that arrive just before the step that lists them, and no sooner. See Note [Receives].
+        is_irregular: Whether its requests differ from one time to the next, by a branch or by what a loop carries.
         small_bytes: The most that the small buffers take at once, and `largest_small_bytes` that one of them does.
         early: The unchained ops that would make a small buffer before the nursery is there.
         late: The ops that can wait for the end of the nursery, since nothing waits for them.
@@ -56,6 +57,7 @@ class Timeline:
     movable: frozenset[int]
     on_host: frozenset[int] = frozenset()
     gated: frozenset[int] = frozenset()
+    is_irregular: bool = False
     constant_bytes: int = 0
     small_bytes: int = 0
     largest_small_bytes: int = 0

@@ -5,6 +5,7 @@ Each run has a session of its own and a link of random speed, and the allocator 
 
 import argparse
 import contextlib
+import dataclasses
 import io
 import json
 import os
@@ -87,7 +88,7 @@ def _program_run(seed, room):
     from mtflms import softgpu
     from tests.generated import recipes, ways
 
-    recipe = recipes.draw(seed)
+    recipe = dataclasses.replace(recipes.draw(seed), interrupts=False)  # The card is the smallest for the step.
 
     def planned(budget, config):
         program, swap = ways.SessionProgram(recipe), ways.Budget(recipe, 0, False)
