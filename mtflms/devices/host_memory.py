@@ -11,6 +11,7 @@ import ctypes
 import dataclasses
 import functools
 import gc
+import platform
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,7 +67,7 @@ class Need(NamedTuple):
 
 def give_back(step: Step) -> None:
     """Reading and installing a large graph leave much garbage, which the C library would keep for the process."""
-    if step.source.version > _MANY_NODES:
+    if step.source.version > _MANY_NODES and platform.libc_ver()[0] == "glibc":
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -28,6 +28,7 @@ from mtflms.planner.order import Order
 from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program
 from mtflms.planner.timeline import Step, Timeline, activation_peak
 
+_BRANCHING = ("Switch", "_SwitchN", "Merge")
 _SAME_PACE = 0.01  # The share of its step by which a card may be behind another.
 
 
@@ -220,7 +221,8 @@ class _Card:
             small_bytes=self._small_bytes(timeline, earliest, latest),
             largest_small_bytes=max(self.small.values(), default=0),
             early=tuple(dict.fromkeys(self._early(earliest))),
-            is_irregular=bool(arrives[0]) or any(op.type == "Merge" and len(op.inputs) > 1 for op in program.ops),
+            is_irregular=bool(arrives[0])
+            or any(op.type in _BRANCHING and self._followed(op.inputs + op.outputs) for op in program.ops),
             constant_bytes=program.constant_bytes(self.card),
         )
 

@@ -42,17 +42,13 @@ def for_a_step(question: Question, program: Program, swap: SwapConfig | None, ho
     @functools.cache
     def costs() -> Sequence[Costs]:
         assert swap is not None
-        room_bytes = min(
-            free_bytes(), max(MIB // 4, hosts().budget_bytes // 4)
-        )  # The link's probe pins what it copies.
-        return ranks.costs_of(list(cards.values()), swap._link_bytes_per_second(), session, free_bytes(), room_bytes)
+        pinned_bytes = min(free_bytes(), max(MIB // 4, hosts().budget_bytes // 4))
+        return ranks.costs_of(list(cards.values()), swap._link_bytes_per_second(), session, free_bytes(), pinned_bytes)
 
     def unsplit_bytes(number: int) -> int:
-        return (
-            allocators.stock_unsplit_bytes(cards[number], session, free_bytes())
-            if session and not session.target
-            else 0
-        )
+        if session is None or session.target:  # A server's cards are opened by mtflms there.
+            return 0
+        return allocators.stock_unsplit_bytes(cards[number], session, free_bytes())
 
     def host_room_bytes(number: int) -> float:
         return hosts().room_bytes(number)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mtflms.devices.cards import Card, PeakMeter, Session
 from mtflms.findings import Finding, Severity
 from mtflms.planner.fit import MARGIN_SHARE
+from mtflms.report.model import Device
 from mtflms.runtime.hardware import variable_bytes
 from mtflms.runtime.plan import Plan
 from mtflms.units import format_size
@@ -37,43 +38,32 @@ class _Span(NamedTuple):
     card: Card
     least: float
     usual: int
-    most: int
+    most: float
+
+
+def _span(plan: Plan, number: int, card: Card, device: Device) -> _Span:
+    fitted, planned = plan.decision.fitted, plan.hardware.cards[number]
+    program = fitted.plan.program if fitted else plan.read.reading.program
+    own_bytes, constant_bytes = variable_bytes(program, number), program.constant_bytes(number)
+    usual, margin_bytes = own_bytes + planned.taken_bytes - planned.unreachable_bytes, MARGIN_SHARE * card.limit_bytes
+    needed = fitted.plan.cards[number].room.card_bytes if fitted else (device.unswapped_peak_bytes or 0) / _STOCK_SHARE
+    most = max(own_bytes + card.limit_bytes - needed, usual + margin_bytes)
+    most += min(_EXECUTORS * constant_bytes, constant_bytes + margin_bytes)
+    has_all_that_is_left = (device.budget_bytes or 0) >= planned.limit_bytes - planned.taken_bytes
+    is_held_back = has_all_that_is_left and plan.decision.action == "rewritten"
+    return _Span(card, usual - _NOTABLE_SHARE * card.limit_bytes if is_held_back else 0, usual, most)
 
 
 class RoomWatch:
-    """What one plan needs of this process's cards. `cards` are those of the session that runs it.
+    """Watches the room of one plan. `cards` are those of the session that runs it.
 
     Room that has come free must stay so for `patience` steps.
     """
 
-    def __init__(self, plan: Plan, cards: list[Card], session: Session, patience: int) -> None:
-        self._patience, self._roomy_steps = patience, 0
-        self._meter, self._spans = PeakMeter(session.config), list[_Span]()
-        fitted = plan.decision.fitted
-        program = fitted.plan.program if fitted else plan.read.reading.program
-        for (number, planned), device in zip(plan.hardware.cards.items(), plan.report.value.devices, strict=True):
-            card, own_bytes = cards[number], variable_bytes(program, number)
-            constant_bytes = program.constant_bytes(number)
-            needed = (
-                fitted.plan.cards[number].room.card_bytes
-                if fitted
-                else (device.unswapped_peak_bytes or 0) / _STOCK_SHARE
-            )
-            usual = own_bytes + planned.taken_bytes - planned.unreachable_bytes
-            most = max(own_bytes + card.limit_bytes - needed, usual + MARGIN_SHARE * card.limit_bytes)
-            is_held_back = (
-                plan.decision.action == "rewritten"
-                and (device.budget_bytes or 0) >= planned.limit_bytes - planned.taken_bytes
-            )
-            least = usual - _NOTABLE_SHARE * card.limit_bytes if is_held_back else 0
-            self._spans.append(
-                _Span(
-                    card,
-                    least,
-                    usual,
-                    int(most) + min(_EXECUTORS * constant_bytes, constant_bytes + int(MARGIN_SHARE * card.limit_bytes)),
-                )
-            )
+    def __init__(self, plan: Plan, cards: Sequence[Card], session: Session, patience: int) -> None:
+        self._meter, self._patience, self._roomy_steps = PeakMeter(session.config), patience, 0
+        devices = zip(plan.hardware.cards, plan.report.value.devices, strict=True)
+        self._spans = [_span(plan, number, cards[number], device) for number, device in devices]
 
     def change(self) -> Finding | None:
         """Why the step needs another plan, if it does."""

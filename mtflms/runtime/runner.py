@@ -164,7 +164,7 @@ class Runner:
         if self._session.target or not self._install or plan.decision.action in ("disabled", "not_planned"):
             return plan
         if plan not in self._rooms:
-            self._rooms[plan] = RoomWatch(plan, list(self._preparation.cards), self._session, 2**self._changes)
+            self._rooms[plan] = RoomWatch(plan, self._preparation.cards, self._session, 2**self._changes)
         if (change := self._rooms[plan].change()) is None:
             return plan
         on_host = plan.host_state if plan.question.on_host is None else plan.question.on_host
