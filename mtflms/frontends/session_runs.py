@@ -17,7 +17,8 @@ from mtflms.frontends import strategies
 from mtflms.frontends.mesh.masters import Masters
 from mtflms.frontends.partial_runs import PartialRun
 from mtflms.graph.capture.fetches import Fetches
-from mtflms.graph.capture.session_graph import SessionGraph, feed_name, holds_state
+from mtflms.graph.capture.session_graph import SessionGraph, feed_name
+from mtflms.graph.kernels import holds_state
 from mtflms.graph.nodes import Node, needed_by, producer
 from mtflms.graph.op_types import ASSIGNS, BATCH_SOURCES, is_pure, written_inputs
 from mtflms.graph.passes import checkpoints

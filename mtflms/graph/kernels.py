@@ -128,3 +128,11 @@ def _expanded(arguments: Iterable[OpDef.ArgDef], attrs: Mapping[str, tf.AttrValu
             types = [argument.type or attrs[argument.type_attr].type] * count
         tensors += [(argument, dtype) for dtype in types]
     return tensors
+
+
+def holds_state(node: Node) -> bool:
+    """Whether it stands for a variable, an iterator, a table or a queue, which all runs of a session share."""
+    own = signature(node.op)
+    if node.inputs or not (own.op_def and own.is_stateful) or node.op == "TemporaryVariable":
+        return False
+    return any(output.is_ref or output.type == tf.resource for output in own.op_def.output_arg)

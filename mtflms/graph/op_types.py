@@ -25,6 +25,7 @@ NEXT_ITERATIONS = names("NextIteration RefNextIteration")
 CALLS = names("PartitionedCall StatefulPartitionedCall")
 BRANCHES = names("If StatelessIf Case StatelessCase")
 WHILES = names("While StatelessWhile")
+STOPS_COPYING = "DisableCopyOnRead"
 TAKES_ROOM = "Empty"
 TO_HOST, TO_CARD = "_CopyFromGpuToHost", "_CopyFromHostToGpu"
 # Their outputs are their first input's memory, under another name or shape. Print and CheckNumerics are not listed,

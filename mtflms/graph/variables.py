@@ -9,7 +9,7 @@ from mtflms.graph.kernels import signature
 from mtflms.graph.nodes import Node, Nodes, producer
 from mtflms.graph.op_types import ALIASES, ENTERS, EXITS, MERGES, VARIABLES, written_inputs
 
-_BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply")
+BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply")
 
 
 def variable_of(nodes: Nodes, tensor: str) -> Node | None:
@@ -42,7 +42,7 @@ def copied_on_read(nodes: Nodes) -> set[str]:
     handles = (
         node.inputs[position]
         for node in nodes.values()
-        if node.op.startswith(_BY_ROWS)
+        if node.op.startswith(BY_ROWS)
         for position in written_inputs(node.op) or (0,)
     )
     return {variable.name for handle in handles if (variable := variable_of(nodes, handle))}

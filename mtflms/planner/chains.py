@@ -56,11 +56,16 @@ def build_timelines(
             awaiting.add(op)
     busy = {op for view in views.values() for op in view.chain}.union(*predecessors)
     ends = dict.fromkeys([*program.targets, *(program.tensors[result].op for result in program.results)])
-    late = tuple(op for op in ends if op not in busy and program.ops[op].orderable)
+    late = tuple(op for op in ends if op not in busy and _can_wait(program.ops[op]))
     return {
         card: dataclasses.replace(view.timeline(predecessors, waits, awaiting, relayed), late=late)
         for card, view in views.items()
     }
+
+
+def _can_wait(op: Op) -> bool:
+    """An op that waits for nothing may be a variable or a queue, which all runs of a session share."""
+    return op.orderable and bool(op.inputs or op.after)
 
 
 def _is_a_crossing(program: Program, op: Op, views: Mapping[int, _Card]) -> bool:
@@ -255,8 +260,8 @@ class _Card:
             if earliest[index] or not waiting.isdisjoint(before):
                 waiting.add(index)
             elif not self.small.keys().isdisjoint(op.outputs):
-                first = before[0] if op.type == RECEIVE else index  # A variable's own op is shared, and never waits.
-                if self.program.ops[first].orderable and (first == index or self.program.ops[first].inputs):
+                first = before[0] if op.type == RECEIVE else index
+                if _can_wait(self.program.ops[first]):
                     waiting.add(index)
                     yield first
 

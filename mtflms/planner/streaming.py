@@ -25,7 +25,7 @@ _READS_NO_DATA = ("Shape", "Size", "Rank", "IsVariableInitialized")
 class Origin(NamedTuple):
     """What an op of the new Program is, in terms of the old Program's op `of`.
 
-    It is the `same` op, the same op `moved` to the host, a `receive`, or a host op that `holds` the old op's input
+    It is the `same` op, the same op `moved` to the host, a `receive`, or an op that `holds` the old op's input
     at `position`. A writer in place becomes a `read` and an `assign` for each variable that is elsewhere, around an
     `update` of copies.
     """
@@ -109,7 +109,7 @@ class _Mover:
             elif self._goes_along(index, op):
                 if op.inputs and op.inputs[0] in self.state and (op.type in SHOWS or op.writes):
                     self.state.update(op.outputs)
-                self._copy(index, op, list(map(self._on_host, op.inputs)), HOST)
+                self._copy(index, op, [self._on_host(index, at) for at in range(len(op.inputs))], HOST)
             elif self.state.intersection(op.writes):
                 self._update(index, op)
             else:
@@ -199,24 +199,33 @@ class _Mover:
             self.received[source, card] = made[0]
         return self.received[source, card]
 
-    def _on_host(self, tensor: int) -> int:
+    def _on_host(self, index: int, position: int) -> int:
         """What an op that has moved reads: the tensor itself, and not its copy on the card."""
+        tensor = self.old.ops[index].inputs[position]
         maker = self.old.ops[self.old.tensors[tensor].op]
-        return self.new_tensor[maker.inputs[0] if maker.type == RECEIVE else tensor]
+        if maker.type == RECEIVE:
+            return self.new_tensor[maker.inputs[0]]
+        new = self.new_tensor[tensor]
+        return new if self.tensors[new].card == HOST else self._after_writers(index, position)
+
+    def _after_writers(self, index: int, position: int) -> int:
+        """An input that crosses to another device. A copy of a ref variable from before its update would be stale."""
+        old, tensor = self.old, self.old.ops[index].inputs[position]
+        is_ref = old.tensors[old.buffer_of[tensor]].dtype != "resource"
+        writers = unseen_writers(old, index, tensor) if is_ref else ()
+        return self._hold(index, position, self.new_tensor[tensor], writers) if writers else self.new_tensor[tensor]
 
     def _seen_by(self, index: int, position: int) -> int:
         old, op = self.old, self.old.ops[index]
         tensor, new = op.inputs[position], self.new_tensor[op.inputs[position]]
         if tensor not in self.on_host or op.card == HOST or op.type == RECEIVE or not old.tensors[tensor].bytes:
             return new
-        is_ref = tensor in self.state and old.tensors[old.buffer_of[tensor]].dtype != "resource"
-        if is_ref and (writers := unseen_writers(old, index, tensor)):  # A copy from before them would be stale.
-            new = self._hold(index, position, new, writers)
-        return self._receive(new, op.card)
+        return self._receive(self._after_writers(index, position) if tensor in self.state else new, op.card)
 
     def _hold(self, index: int, position: int, source: int, after: Collection[int] = ()) -> int:
-        op = Op(self.tensors[source].name, "Identity", HOST, (source,))
-        shown = self._value(source, HOST)._replace(view_of=source if after else NONE)
+        card = self.tensors[source].card if after else HOST
+        op = Op(self.tensors[source].name, "Identity", card, (source,))
+        shown = self._value(source, card)._replace(view_of=source if after else NONE)
         return self._add(op, Origin("holds", index, position), [(shown, NONE)], after)[0]
 
     def _update(self, index: int, op: Op) -> None:
@@ -227,8 +236,8 @@ class _Mover:
         variables = {owners.index(own): self.new_tensor[op.inputs[owners.index(own)]] for own in away}
         copies = {at: self._read(index, at, variable, home, place) for at, variable in variables.items()}
         inputs = [
-            copies[at] if at in copies else self._on_host(tensor) if place == HOST else self._seen_by(index, at)
-            for at, tensor in enumerate(op.inputs)
+            copies[at] if at in copies else self._on_host(index, at) if place == HOST else self._seen_by(index, at)
+            for at in range(len(op.inputs))
         ]
         writes = tuple(self.new_tensor[variable] for variable in op.writes if variable not in away)
         values = [(self._value(variable, place), NONE) for variable in variables.values()]

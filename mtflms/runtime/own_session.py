@@ -26,9 +26,8 @@ from mtflms import patches
 from mtflms.devices.cards import Session
 from mtflms.devices.options import OwnGraph, with_small_constants
 from mtflms.findings import Finding
-from mtflms.graph.capture.session_graph import holds_state
 from mtflms.graph.control_flow import split_into_frames
-from mtflms.graph.kernels import input_types
+from mtflms.graph.kernels import holds_state, input_types
 from mtflms.graph.nodes import SCOPE, Node, constant, identity, producer
 from mtflms.graph.passes import seeded
 from mtflms.graph.step import Step

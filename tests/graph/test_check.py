@@ -140,6 +140,11 @@ def variable_on_another_card(nodes, repeats):
     return nodes | {weight.name: weight._replace(device=weight.device.replace("GPU:0", "GPU:7"))}
 
 
+def variable_that_waits(nodes, repeats):
+    weight, start = _first(nodes, lambda n: n.op == "VariableV2"), _first(nodes, lambda n: n.op == "Const")
+    return nodes | {weight.name: weight.waiting_for(start.name)}
+
+
 def summary_of_another_tensor(nodes, repeats):
     summary, other = _first(nodes, lambda n: n.op == "ScalarSummary"), _first(nodes, lambda n: n.op == "Mean")
     return nodes | {summary.name: summary._replace(inputs=(summary.inputs[0], other.output()))}
@@ -197,6 +202,7 @@ FAULTS = {
     other_attribute: ("repeats", "would compute something else"),
     added_attribute: ("swaps", "would compute something else"),
     variable_on_another_card: ("swaps", "on another device"),
+    variable_that_waits: ("swaps", "no longer be shared"),
     summary_of_another_tensor: ("state", "would read another value"),
     cycle: ("swaps", "would wait for itself"),
     update_behind_a_branch: ("branch", "under another condition"),

@@ -12,6 +12,7 @@ from mtflms.graph.passes.transfers import ADOPTS_ITS_INPUT
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.reader import Site
 from mtflms.graph.step import Step
+from mtflms.graph.variables import copied_on_read
 from mtflms.planner.program import HOST, Program
 
 
@@ -31,6 +32,7 @@ class Editor:
         self.repeats: dict[str, str] = {}
         self._alive: dict[tuple[str, tuple[str, ...]], Node] = {}
         self._iterations: dict[Program, tuple[str, ...]] = {}
+        self.copied_on_read = copied_on_read(step.nodes)
         self.stacks = {stack.name: stack for stack in step.stacks}
 
     def add(self, node: Node) -> Node:

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.apply.editor import Editor
+from mtflms.graph.apply.homes import keep_in_place
 from mtflms.graph.apply.state import move_state
 from mtflms.graph.control_flow import Conditions
-from mtflms.graph.kernels import gpu_kernel
 from mtflms.graph.nodes import SCOPE, Node, constant, identity, producer, pruned
 from mtflms.graph.op_types import ENTERS, TAKES_ROOM, TO_CARD, TO_HOST
 from mtflms.graph.placer import host_of
@@ -81,8 +81,9 @@ class _Rewriter:
         for (index, position), tensor in edits.inputs.items():
             name, at = sites[index].slots[position] if sites[index].slots else (sites[index].node, position)
             editor.set_input(name, at, self.tensors[tensor])
-        for op in (op for chain in edits.chains.values() for op in chain[:-1] if op < len(self.program.ops)):
-            self._keep_in_place(op)
+        for chain in edits.chains.values():
+            for op in (op for op in chain if op < len(self.program.ops) and self.program.ops[op].writes):
+                sites[op] = keep_in_place(editor, self.program, op, sites[op], op == chain[-1])
         for first, then in edits.edges:
             editor.connect(sites[first], sites[then], self.program)
         editor.chains += [(card, list(self._links(chain))) for card, chain in edits.chains.items()]
@@ -96,32 +97,6 @@ class _Rewriter:
     def _links(self, chain: list[int]) -> Iterator[str]:
         for site in map(self.sites.__getitem__, chain):
             yield from site.exits[:1] if site.body else (*(site.entries or [site.node]), *site.exits)
-
-    def _keep_in_place(self, index: int) -> None:
-        """Keeps a resource variable where it is in the card's memory.
-
-        Assigning to one makes it adopt the new value's buffer, wherever that lies. Within a step the variables are
-        scattered over the whole card, and no large tensor finds room. So each is copied once more, just after its old
-        buffer is freed: that hole is the best fit there is.
-        """
-        op, site = self.program.ops[index], self.sites[index]
-        if op.type != "AssignVariableOp" or op.card == HOST or site.exits:
-            return
-        assign = self.editor.nodes[site.node]
-        if op.scratch:  # TensorFlow copies the value itself, before it frees the old one. So a second time will do.
-            again = self.editor.add(assign._replace(name=f"home/{assign.name}").waiting_for(assign.name))
-            self.editor.repeats[again.name], self.sites[index] = assign.name, site._replace(exits=(again.name,))
-            return
-
-        def node(op_type: str, inputs: tuple[str, ...], attr: str) -> Node:
-            made = Node(f"home/{assign.name}/{op_type}", op_type, inputs, (), assign.device)
-            return made.with_attrs(**{attr: assign.dtype("dtype")})
-
-        if gpu_kernel(node("DeepCopy", (), "T")) and self.program.tensors[op.inputs[1]].card == op.card:
-            value = self.editor.add(node("ReadVariableOp", assign.inputs[:1], "dtype").waiting_for(assign.name))
-            copy = self.editor.add(node("DeepCopy", (value.output(),), "T"))
-            again = self.editor.add(node("AssignVariableOp", (assign.inputs[0], copy.output()), "dtype"))
-            self.sites[index] = site._replace(exits=(again.name,))
 
     def _nursery(self, nursery: Nursery, card: str) -> Site:
         """See Note [Nursery]."""

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.kernels import signature
+from mtflms.graph.kernels import holds_state
 from mtflms.graph.nodes import Node, producer, pruned, reached_from
 from mtflms.graph.op_types import PLACEHOLDERS, VARIABLES, is_product
 from mtflms.graph.placer import Groups
@@ -18,14 +18,6 @@ from mtflms.graph.step import Step, library_of
 # What hooks fetch beside a step.
 _WATCHED = (tf.GraphKeys.SUMMARIES, tf.GraphKeys.SUMMARY_OP, tf.GraphKeys.LOSSES, tf.GraphKeys.GLOBAL_STEP)
 _GLOBAL_STEP_READ = "global_step_read_op_cache"
-
-
-def holds_state(node: Node) -> bool:
-    """Whether it stands for a variable, an iterator, a table or a queue, which all runs of a session share."""
-    own = signature(node.op)
-    if node.inputs or not (own.op_def and own.is_stateful) or node.op == "TemporaryVariable":
-        return False
-    return any(output.is_ref or output.type == tf.resource for output in own.op_def.output_arg)
 
 
 def feed_name(tensor: tf.Tensor) -> str:

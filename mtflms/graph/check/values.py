@@ -8,8 +8,9 @@ from typing import NamedTuple
 from tensorflow.python.eager.context import anonymous_name
 
 from mtflms.graph.control_flow import Conditions
+from mtflms.graph.kernels import holds_state
 from mtflms.graph.nodes import Node, Nodes, port, producer
-from mtflms.graph.op_types import ASSIGNS, TAKES_ROOM, TO_CARD, TO_HOST, is_pure, written_inputs
+from mtflms.graph.op_types import ASSIGNS, STOPS_COPYING, TAKES_ROOM, TO_CARD, TO_HOST, is_pure, written_inputs
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
 from mtflms.planner.bound_check import BrokenPlanError
@@ -90,7 +91,7 @@ def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
                 for own, _ in gained
             ):
                 raise BrokenPlanError(f"{name} would run under another condition")
-        elif not is_pure(node.op) and node.op != TAKES_ROOM:
+        elif not is_pure(node.op) and node.op not in (TAKES_ROOM, STOPS_COPYING):
             value(node.output())
     for node in assigns:
         if value(node.inputs[1]) != value(node.inputs[0]):
@@ -115,6 +116,8 @@ def _require_alike(node: Node, original: Node, values: tuple[str, ...]) -> None:
         raise BrokenPlanError(f"{node.name} would be on another device")
     if values != original.inputs:
         raise BrokenPlanError(f"{node.name} would read another value")
+    if node.after and not original.after and holds_state(original):
+        raise BrokenPlanError(f"{node.name} would no longer be shared with the session's other runs")
     if missing := set(original.after).difference(node.after):
         raise BrokenPlanError(f"{node.name} would no longer wait for {min(missing)}")
 

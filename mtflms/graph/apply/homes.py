@@ -1,0 +1,58 @@
+"""Keeps each resource variable where it is in its card's memory.
+
+Left to TensorFlow, the variables are scattered over the whole card within a step, and no large tensor finds room.
+"""
+
+from __future__ import annotations
+
+from mtflms.graph.apply.editor import Editor
+from mtflms.graph.kernels import gpu_kernel
+from mtflms.graph.nodes import Node
+from mtflms.graph.op_types import STOPS_COPYING, written_inputs
+from mtflms.graph.read.reader import Site
+from mtflms.graph.variables import BY_ROWS, variable_of
+from mtflms.planner.program import HOST, Program
+
+
+def keep_in_place(editor: Editor, program: Program, index: int, site: Site, is_last: bool) -> Site:
+    """Returns the new Site of an op that writes. Nothing would wait for what follows the last link of a chain."""
+    op = program.ops[index]
+    if op.card == HOST or op.loop or op.type.startswith(BY_ROWS):
+        return site
+    if op.type != "AssignVariableOp":
+        return _without_a_copy(editor, site)
+    if site.exits or is_last:
+        return site
+    if op.scratch:  # TensorFlow copies the value itself, before it frees the old one. So a second time will do.
+        assign = editor.nodes[site.node]
+        again = editor.add(assign._replace(name=f"home/{assign.name}").waiting_for(assign.name))
+        editor.repeats[again.name] = assign.name
+        return site._replace(exits=(again.name,))
+    return _copied_back(editor, site) if program.tensors[op.inputs[1]].card == op.card else site
+
+
+def _without_a_copy(editor: Editor, site: Site) -> Site:
+    """Once rows of a variable have been looked up or changed, each update of all of it would give it a new buffer."""
+    writer = editor.nodes[site.node]
+    for handle in (writer.inputs[position] for position in written_inputs(writer.op)):
+        if (variable := variable_of(editor.nodes, handle)) and variable.name in editor.copied_on_read:
+            stop = editor.add(Node(f"home/{writer.name}", STOPS_COPYING, (handle,), site.entries, writer.device))
+            editor.nodes[writer.name] = editor.nodes[writer.name].waiting_for(stop.name)
+            site = site._replace(entries=site.entries or (stop.name,), exits=site.exits or (writer.name,))
+    return site
+
+
+def _copied_back(editor: Editor, site: Site) -> Site:
+    """An assigned variable adopts its new value's buffer. For one more copy, the old one's hole is the best fit."""
+    assign = editor.nodes[site.node]
+
+    def node(op_type: str, inputs: tuple[str, ...], attr: str) -> Node:
+        made = Node(f"home/{assign.name}/{op_type}", op_type, inputs, (), assign.device)
+        return made.with_attrs(**{attr: assign.dtype("dtype")})
+
+    if not gpu_kernel(node("DeepCopy", (), "T")):
+        return site
+    value = editor.add(node("ReadVariableOp", assign.inputs[:1], "dtype").waiting_for(assign.name))
+    copy = editor.add(node("DeepCopy", (value.output(),), "T"))
+    again = editor.add(node("AssignVariableOp", (assign.inputs[0], copy.output()), "dtype"))
+    return site._replace(exits=(again.name,))
