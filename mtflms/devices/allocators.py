@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.core.framework.allocation_description_pb2 import AllocationDescription
 
 from mtflms.devices import options, probes
-from mtflms.devices.cards import Card, Session
+from mtflms.devices.cards import Card, Session, taken_bytes
 from mtflms.graph.kernels import input_types
 from mtflms.graph.nodes import Node
 from mtflms.planner.arena import FIRST_REGION_BYTES, STOCK_UNSPLIT_BYTES
@@ -29,8 +30,9 @@ class Form(NamedTuple):
     ranks: tuple[int, ...]
 
 
-# What has been seen of each card, by its name among those that are visible. It cannot change while the process lasts.
+# What has been seen of each card, by its name among those that are visible.
 _unsplit: dict[tuple[str, str], int] = {}
+_largest_region: dict[tuple[str, str], int] = {}
 _overwrites: dict[tuple[str, Form], bool] = {}
 
 
@@ -81,16 +83,29 @@ def _allocations(session: tf.Session, fetches: Iterable[tf.Tensor | tf.Operation
 
 def grows(config: tf.ConfigProto) -> bool:
     """Whether the allocator may take the card's memory a region at a time."""
-    forced = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH", "").lower() == "true"
-    return forced or any(own.gpu_options.allow_growth for own in (config, options.default_config()))
+    asked = any(own.gpu_options.allow_growth for own in (config, options.default_config()))
+    return {"true": True, "false": False}.get(os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH", ""), asked)
 
 
-def claim(card: Card, session: Session, wanted_bytes: int, in_use_bytes: int) -> int:
-    """Has an allocator that grows take `wanted_bytes` as one region, since no tensor spans two. Returns what it got."""
-    wanted_bytes = min(wanted_bytes, card.limit_bytes - (in_use_bytes and max(in_use_bytes, FIRST_REGION_BYTES)))
-    for size_bytes in (int(share * wanted_bytes) // 1024 * 1024 for share in _CLAIMS if wanted_bytes > 0):
+def claim(card: Card, session: Session, wanted_bytes: int) -> int:
+    """Has an allocator that grows take `wanted_bytes` as one region, since no tensor spans two. Returns what it got.
+
+    A request that fails takes ten seconds, so the first is for what the regions so far are likely to leave.
+    """
+    key = (session.config.gpu_options.visible_device_list, card.name)
+    if not grows(session.config) or _largest_region.get(key, 0) >= card.limit_bytes // 1024 * 1024:
+        return wanted_bytes
+    in_use_bytes = taken_bytes(card, session)
+    regions_bytes = FIRST_REGION_BYTES * (2 ** math.ceil(math.log2(in_use_bytes / FIRST_REGION_BYTES + 1)) - 1)
+    likely_bytes = max(
+        card.limit_bytes - regions_bytes,
+        min(regions_bytes, card.limit_bytes) - in_use_bytes - FIRST_REGION_BYTES,
+        _largest_region.get(key, 0) - in_use_bytes,
+    )
+    for size_bytes in (int(share * min(wanted_bytes, likely_bytes)) // 1024 * 1024 for share in _CLAIMS):
         is_full = contextlib.suppress(tf.errors.ResourceExhaustedError)
         with is_full, probes.scratch_session(*session) as own, tf.device(card.name):
-            own.run(tf.raw_ops.Empty(shape=[size_bytes // 1024, 256], dtype=tf.float32).op)
-            return size_bytes
+            own.run(tf.raw_ops.Empty(shape=[max(0, size_bytes) // 1024, 256], dtype=tf.float32).op)
+            _largest_region[key] = max(size_bytes, _largest_region.get(key, 0))
+            return max(0, size_bytes)
     return 0

@@ -95,7 +95,7 @@ def open_cards(target: str, config: tf.ConfigProto) -> list[Card]:
 
 def taken_bytes(card: Card, session: Session) -> int:
     """What this process holds of the card just now. Of another process's card nothing is known."""
-    return 0 if session.target else PeakMeter(session.config).in_use_bytes(card)
+    return 0 if session.target or _imagined else PeakMeter(session.config).in_use_bytes(card)
 
 
 def _cards_of_cluster(target: str, config: tf.ConfigProto) -> list[Card]:

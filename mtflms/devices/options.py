@@ -40,6 +40,12 @@ def with_small_constants(config: tf.ConfigProto) -> tf.ConfigProto:
     return config
 
 
+def without_cards(config: tf.ConfigProto) -> tf.ConfigProto:
+    config = copy.deepcopy(config)
+    config.device_count["GPU"], config.gpu_options.visible_device_list, config.allow_soft_placement = 0, "", True
+    return config
+
+
 def ask_for_exact_chunks_early() -> None:
     """Building an input pipeline opens the cards for eager execution, often before any session does."""
     eager = context.context()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ast
+import contextlib
 import importlib.metadata
 import importlib.util
 import re
@@ -106,13 +106,11 @@ def _installed_version(name: str) -> str:
 
 
 def _build_info(folder: Path) -> dict[str, Any]:
-    try:
-        for node in ast.parse(read_kernel_file(folder / "python/platform/build_info.py")).body:
-            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "build_info":
-                return dict(ast.literal_eval(node.value.args[0] if isinstance(node.value, ast.Call) else node.value))
-    except (SyntaxError, ValueError, TypeError, IndexError):
-        pass
-    return {}
+    """The file imports nothing of TensorFlow's. Python 3.11's `ast` can fail while another thread parses."""
+    names: dict[str, Any] = {}
+    with contextlib.suppress(Exception):  # The installation may be broken in any way.
+        exec(read_kernel_file(folder / "python/platform/build_info.py"), names)
+    return dict(names.get("build_info", {}))
 
 
 def _capabilities(header: str) -> tuple[str, ...]:

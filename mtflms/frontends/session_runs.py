@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from mtflms.devices import cards, options, pinned_pool
+from mtflms.devices import allocators, cards, options, pinned_pool
 from mtflms.devices.cards import Session
 from mtflms.frontends import strategies
 from mtflms.frontends.mesh.masters import Masters
@@ -224,7 +224,7 @@ class SessionRuns:
 
     def _host_state(self, step: Step) -> frozenset[str]:
         """With no declared step, each variable gets its place when it is first used, as it does in stock."""
-        if self._declared or not self.own or self._session.target:
+        if self._declared or not (self.own or cards.imagined()) or self._session.target:
             return self._declared.host_state if self._declared else frozenset()
         by_name, settings = {card.name: card for card in self._preparation.cards}, self._job.settings
         hosted = sum(self._is_on_host.values())
@@ -235,7 +235,9 @@ class SessionRuns:
                 size_bytes = bytes_of(node)
                 self._is_on_host[name] = not self._places.has_room(card, size_bytes, settings)
                 self._places.taken[card.name] += size_bytes * (size_bytes >= LEAST_BYTES and not self._is_on_host[name])
-        if sum(self._is_on_host.values()) > hosted:
+        if self.own and sum(self._is_on_host.values()) > hosted:
+            for card in (own for own in by_name.values() if not hosted and self._places.taken[own.name]):
+                allocators.claim(card, self._session, budget_of(card, settings) or 0)  # A plan is sure to come.
             sizes = [bytes_of(step.variables[name]) for name, own in self._is_on_host.items() if own]
             pinned_pool.make_room(sizes, self._session.config)
         return frozenset(f"{name}:0" for name, is_on_host in self._is_on_host.items() if is_on_host)

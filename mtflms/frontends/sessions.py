@@ -90,7 +90,7 @@ def _init(
         swap = job.settings.swap_for([])
         is_stock = not (swap.enabled if swap else may_swap)
     if is_stock or not (session.target or cards.visible_count(config)) or cards.imagined():
-        stock(self, target, graph, session.config)
+        stock(self, target, graph, options.without_cards(config) if cards.imagined() else session.config)
         own = None
     else:
         stock(self, target, own_graph := options.OwnGraph(), own_session.config_for(session))

@@ -62,8 +62,14 @@ class Refused:
         error, card = self.error, self.hardware.cards[self.error.card]
         smallest = gin_flag("SwapConfig.budget", size_to_paste(error.needed_bytes))
         if error.needed_bytes > card.limit_bytes - card.taken_bytes:
-            taken = f", and other parts of the program hold {format_size(card.taken_bytes)}" * (card.taken_bytes >= MIB)
+            held_bytes = card.taken_bytes - card.unreachable_bytes
+            taken = f", and other parts of the program hold {format_size(held_bytes)}" * (held_bytes >= MIB)
             smallest += f" (on a larger card: TensorFlow can use {format_size(card.limit_bytes)} of this one{taken})"
+        if card.unreachable_bytes:
+            smallest += (
+                f"\nMemory growth has cut {format_size(card.unreachable_bytes)} off the card. "
+                "To get it back: export TF_FORCE_GPU_ALLOW_GROWTH=false"
+            )
         if limits.most_bytes(card.limit_bytes) < min(error.needed_bytes, card.limit_bytes):
             smallest += " (and raise autotune_gpu_mem or TF_LMS_SIMULATOR_MEM_RATIO, which hold the budget down)"
         budget = format_size(planning.budget_bytes(card, self.swap))

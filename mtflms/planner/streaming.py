@@ -280,7 +280,7 @@ class _Mover:
         sums = [own for own in op.loop.accumulators if own[0] in self.sums.get(index, ())]
         # What the loop carries from a variable on the host, other than a sum, it carries on the card.
         invariant = [at for at, tensor in enumerate(op.inputs) if tensor in self.state and at not in op.loop.carried]
-        held = {at: self._hold(index, at, self._on_host(op.inputs[at])) for at in sorted(self.sums.get(index, ()))}
+        held = {at: self._hold(index, at, self._on_host(index, at)) for at in sorted(self.sums.get(index, ()))}
         inputs = [
             held[at] if at in held else self.new_tensor[tensor] if at in invariant else self._seen_by(index, at)
             for at, tensor in enumerate(op.inputs)

@@ -62,7 +62,7 @@ def variable_bytes(program: Program, card: int, on_host: Collection[str] = ()) -
 
 def _claimed(card: Card, session: Session, budget_bytes: int, own_bytes: int) -> Card:
     wanted_bytes = budget_bytes - own_bytes
-    got_bytes = allocators.claim(card, session, wanted_bytes, card.taken_bytes + own_bytes)
+    got_bytes = allocators.claim(card, session, wanted_bytes)
     if wanted_bytes - got_bytes < fit.MARGIN_SHARE / 2 * budget_bytes:
         return card
     taken = card.limit_bytes - got_bytes - own_bytes

@@ -162,6 +162,7 @@ def _imagine(machine: Machine) -> None:
         return stock(*args, **kwargs)
 
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    tf.config.set_visible_devices([], "GPU")  # For software cards.
     cards.imagine(machine.cards, machine.card_bytes)
     patches.TAPE_GRADIENT.add(gradient)
 

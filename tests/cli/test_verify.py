@@ -13,10 +13,10 @@ BROKEN = f"""
 import runpy
 from mtflms.runtime.own_session import OwnSession
 
-def install(self, step, *args, stock=OwnSession.install):
+def install(self, step, *args, stock=OwnSession.install, **kwargs):
     for node in [node for node in step.nodes.values() if node.op == "ReluGrad"][-1:]:
         step = step.with_nodes({{**step.nodes, node.name: node._replace(inputs=node.inputs[:1] * 2)}})
-    return stock(self, step, *args)
+    return stock(self, step, *args, **kwargs)
 
 OwnSession.install = install
 runpy.run_path({str(PLAIN)!r})

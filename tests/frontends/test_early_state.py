@@ -156,6 +156,23 @@ def _session(cards):
             return session.run(v1.global_variables())
 
 
+def _averaged_table(cards):
+    """The table stays on the card, and the host takes its moving average, which must see the table's update."""
+    with tf.Graph().as_default(), tf.device(f"/gpu:{cards[0]}"):
+        first = v1.glorot_uniform_initializer(1)
+        table, weight = (
+            v1.get_variable(f"v{n}", [n, WIDTH], initializer=first, use_resource=False) for n in (1900, 512)
+        )
+        loss = tf.reduce_sum(tf.tanh(tf.gather(table, tf.range(64)) @ weight))
+        with tf.control_dependencies([v1.train.AdamOptimizer(0.01, epsilon=0.01).minimize(loss)]):
+            step = v1.train.ExponentialMovingAverage(0.5).apply([table])
+        with v1.Session(config=v1.ConfigProto(allow_soft_placement=True)) as session:
+            session.run(v1.global_variables_initializer())
+            for _ in range(2):
+                session.run(step)
+            return session.run(v1.global_variables())
+
+
 def _mirrored(cards):
     """Its gradients are packed into more than a card holds. The last batch leaves one replica with none."""
     strategy = tf.distribute.MirroredStrategy([f"/gpu:{card}" for card in cards])
@@ -215,6 +232,7 @@ PROGRAMS = {
         _odd_inputs,
         _fused_and_large,
         _session,
+        _averaged_table,
         _mirrored,
         _one_device,
         _mirrored_estimator,
@@ -255,4 +273,4 @@ def test_it_trains_as_in_stock_on_a_card_that_stock_does_not_fit(both):
 
 def test_the_card_does_the_work(both):
     assert both["report"]["placement"]["gpu_flop_share"] > 0.99
-    assert runs.alarms(both["report"]) == ["update_on_host"] * (both["name"] in ("_table", "_fused_and_large"))
+    assert runs.alarms(both["report"]) == ["update_on_host"] * both["name"].endswith(("_table", "_fused_and_large"))

@@ -80,7 +80,7 @@ def test_the_replay_has_each_tensor_where_it_is(swapped):
     assert swapped["measured"] == swapped["replayed"]
 
 
-def _with_memory(looks_up):
+def _with_memory(looks_up, adds):
     """It carries an activation from step to step in a resource variable."""
     memory = tf.get_variable("memory", [models.BATCH, models.WIDTH], initializer=tf.ones_initializer(), trainable=False)
     kept = []
@@ -91,14 +91,14 @@ def _with_memory(looks_up):
 
     train_op, loss = models.mlp(middle=middle)
     with tf.control_dependencies([train_op]):
-        return [memory.assign(0.5 * kept[0], read_value=False), loss]
+        return [(memory.assign_add if adds else memory.assign)(0.5 * kept[0], read_value=False), loss]
 
 
-@child.cases(["read whole", "looked up in"])
+@child.cases(["read whole", "looked up in", "looked up in and added to"])
 def carried(how):
     """After each step, whether the card's free memory is still one piece."""
     with tf.Graph().as_default():
-        fetches, config = _with_memory(how == "looked up in"), models.on_cards(runs.SMALL)
+        fetches, config = _with_memory("looked" in how, "added" in how), models.on_cards(runs.SMALL)
         report = mtflms.rewrite(fetches, mtflms.SwapConfig(offload_state=False), session_config=config)
         with tf.device("/gpu:0"):
             rest = tf.raw_ops.Empty(

@@ -40,6 +40,22 @@ def step(batch):
 (tf.function(step) if sys.argv[1] == "graph" else step)(tf.ones([4096, 512]))
 open("trained", "w")
 """
+SESSION = """
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+tf.disable_v2_behavior()
+config = tf.ConfigProto(gpu_options={"allow_growth": True})
+ids = tf.placeholder(tf.int32, [32, 64])
+rows = tf.nn.embedding_lookup(tf.get_variable("table", [8000, 192]), ids)
+update = tf.train.AdamOptimizer().minimize(tf.reduce_mean(tf.tanh(rows @ tf.get_variable("w", [192, 256]))))
+with tf.control_dependencies([update]):
+    step = tf.train.ExponentialMovingAverage(0.9).apply(tf.trainable_variables())
+with tf.Session(config=config) as session:
+    session.run(tf.global_variables_initializer())
+    for _ in range(2):
+        session.run(step, {ids: np.arange(32 * 64).reshape(32, 64)})
+"""
 
 
 def _run_all():
@@ -59,6 +75,9 @@ def _run_all():
     runs |= {how: mtflms("plan", "--json", "--card=t4", "run", "plain.py", how) for how in ("graph", "eager")}
     off = ("--gin_param=SwapConfig.enabled=False", "--card=12MiB")
     runs["off"] = mtflms("plan", *off, "run", "plain.py", "graph")
+    runs["session"] = mtflms("plan", "--json", "run", "session.py", cards_mib=[20])
+    smallest = runs["session"].json["smallest_card_bytes"] // MIB
+    runs |= {f"session on {n}": mtflms("run", "--report_dir=own", "session.py", cards_mib=[n]) for n in (smallest, 28)}
     runs["no_card"] = mtflms("plan", *LM)
     return {name: list(done) for name, done in runs.items()}, _read_and_built()
 
@@ -68,6 +87,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plan")
     demo_task.write(folder, examples=64)
     (folder / "plain.py").write_text(PLAIN)
+    (folder / "session.py").write_text(SESSION)
     (folder / "kept").mkdir()
     (folder / "kept" / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-7"\n')
     (folder / "kept" / "model.ckpt-7.index").write_text("Reading this would fail.")
@@ -177,6 +197,11 @@ def test_a_function_is_planned_an_eager_step_is_refused_and_neither_trains(runs,
     assert runs["graph"].json["report"]["devices"][0]["resident_bytes"] >= 512 * 512 * 4
     assert (runs["eager"].status, "@tf.function" in runs["eager"].stderr) == (2, True)
     assert not {"trained", "mtflms-report"} & {path.name for path in folder.iterdir()}
+
+
+def test_a_session_whose_variables_do_not_fit_trains_on_its_smallest_card_and_on_a_larger_one(runs):
+    assert runs["session"].json["smallest_card_bytes"] < 20 * MIB < runs["session"].json["stock_bytes"]
+    assert [done.status for name, done in runs.items() if name.startswith("session")] == [0, 0, 0]
 
 
 def test_with_swapping_off_only_stocks_step_counts(runs):
