@@ -167,7 +167,8 @@ def _averaged_table(cards):
         with tf.control_dependencies([v1.train.AdamOptimizer(0.01, epsilon=0.01).minimize(loss)]):
             step = v1.train.ExponentialMovingAverage(0.5).apply([table])
         with v1.Session(config=v1.ConfigProto(allow_soft_placement=True)) as session:
-            session.run(v1.global_variables_initializer())
+            for variable in v1.global_variables():  # In one run, stock too may read the table before it has a value.
+                session.run(variable.initializer)
             for _ in range(2):
                 session.run(step)
             return session.run(v1.global_variables())

@@ -41,9 +41,11 @@ def step(batch):
 open("trained", "w")
 """
 SESSION = """
+import os
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+os.chdir("bert")  # Its report is not to be taken for one of `plan`'s.
 tf.disable_v2_behavior()
 config = tf.ConfigProto(gpu_options={"allow_growth": True})
 ids = tf.placeholder(tf.int32, [32, 64])
@@ -77,7 +79,7 @@ def _run_all():
     runs["off"] = mtflms("plan", *off, "run", "plain.py", "graph")
     runs["session"] = mtflms("plan", "--json", "run", "session.py", cards_mib=[20])
     smallest = runs["session"].json["smallest_card_bytes"] // MIB
-    runs |= {f"session on {n}": mtflms("run", "--report_dir=own", "session.py", cards_mib=[n]) for n in (smallest, 28)}
+    runs |= {f"session on {n}": mtflms("run", "session.py", cards_mib=[n]) for n in (smallest, 28)}
     runs["no_card"] = mtflms("plan", *LM)
     return {name: list(done) for name, done in runs.items()}, _read_and_built()
 
