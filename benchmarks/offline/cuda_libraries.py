@@ -48,10 +48,12 @@ def find(folders: Sequence[Path]) -> dict[str, Path | None]:
 
 
 def link(found: dict[str, Path | None], folder: Path) -> list[Path]:
-    """Makes `folder` anew, and returns the loader's path. The files' own folders are on it, for what they load."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    """Returns the loader's path. The files' own folders are on it, for what they load. Commands may do this at once."""
+    folder.mkdir(parents=True, exist_ok=True)
     paths = {name: path for name, path in found.items() if path}
+    for name in found.keys() - paths.keys():
+        (folder / name).unlink(missing_ok=True)
     for name, path in paths.items():
-        (folder / name).symlink_to(path)
+        (new := folder / f"{name}.{os.getpid()}").symlink_to(path)
+        new.replace(folder / name)
     return [folder, *dict.fromkeys(path.parent for path in paths.values())]
