@@ -16,7 +16,7 @@ from benchmarks.card_runs import Run
 from mtflms.files import write_atomically
 from mtflms.units import MIB
 
-COSTS_FORMAT = 1
+COSTS_FORMAT = 2
 DONE = "done"
 _HEADER = ["workload", "way", "card", "peak", "ms a step", "slowdown (90% interval)", "rounds", "losses differ by"]
 _HEADER += ["predicted ms", "predicted slowdown", "predicted peak", "to host", "recomputed", "result"]
@@ -107,7 +107,10 @@ class Results:
         }
         costs = {"format": COSTS_FORMAT, "date": self._date, "card": self.card, **self.card_costs, "steps": steps}
         rounded = json.loads(json.dumps(costs), parse_float=lambda text: float(f"{float(text):.4g}"))
-        return re.sub(r'\{\s+("count": \d+,)\s+(\S+ \S+)\s+\}', r"{\1 \2}", json.dumps(rounded, indent=1)) + "\n"
+        return (
+            re.sub(r'\{\s+("count": \d+,)\s+(\S+ \S+)\s+(\S+ \S+)\s+\}', r"{\1 \2 \3}", json.dumps(rounded, indent=1))
+            + "\n"
+        )
 
 
 def _is_measured(row: Row, workload: str) -> bool:

@@ -30,7 +30,6 @@ _WARM_UP_STEPS, _COMPARED_STEPS = 2, 5
 _ENOUGH_ROUNDS, _PRECISE_ENOUGH = 12, 0.03
 _CONTEXT_MIB = 800  # What the driver and cuBLAS take for each process, beside TensorFlow's pool.
 _ENDING_SECONDS = 4
-_OPS_TURN_SECONDS = 2
 # Shares of the whole time: after which a stage counts as hung, or a step does, and for which a row adds rounds.
 _STAGE_SHARE, _STEP_SHARE, _ROUNDS_SHARE = 0.6, 1 / 16, 1 / 24
 
@@ -160,20 +159,12 @@ class Schedule:
         return step["seconds"]
 
     async def _time_costs(self, index: int) -> None:
-        """In short turns, between which the rows before it get the card."""
-        row, child, limit_seconds = self._rows[index], self._children[index], _STEP_SHARE * self._seconds
-        step = {"large_ops": await self._stage(index, "read"), "ops": {}}
-        with self._in_stage(row, "timing"):
-            async with self._turns.take(index, limit_seconds):
-                if not self._results.card_costs:
-                    self._results.card_costs = await child.ask(4 * limit_seconds, "time_card")
-            while True:
-                async with self._turns.take(index, limit_seconds):
-                    timed = await child.ask(4 * limit_seconds, "time_ops", _OPS_TURN_SECONDS)
-                step["ops"] |= timed["ops"]
-                if not timed["left"]:
-                    break
-        self._results.steps[row.run.workload] = step
+        row, limit_seconds = self._rows[index], _STEP_SHARE * self._seconds
+        await self._stage(index, "read")
+        async with self._turns.take(index, limit_seconds):
+            timed = await self._stage(index, "time_costs")
+        self._results.card_costs = self._results.card_costs or timed["card"]
+        self._results.steps[row.run.workload] = timed["step"]
 
     def _contenders(self, index: int) -> list[int]:
         return [at for at, reference in enumerate(self._references) if reference == index]

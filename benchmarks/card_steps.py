@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
 import mtflms
-from benchmarks import op_timer, trial
-from benchmarks.op_timer import Kernel
+from benchmarks import trial
 from benchmarks.workloads import NAMED, SELFTESTS
 from mtflms.devices.cards import Card
 from mtflms.graph.capture.fetches import Fetches
@@ -18,10 +15,8 @@ from mtflms.graph.capture.session_graph import SessionGraph
 from mtflms.graph.ibm_options import Limits
 from mtflms.pipeline import reading
 from mtflms.pipeline.prepare import Preparation
-from mtflms.planner.program import HOST, Op, Program, Work
+from mtflms.pipeline.reading import Read
 from mtflms.selftest import model
-
-_LARGE_BYTES = 64 << 10  # Of inputs and outputs together. A smaller op takes about as long as its launch.
 
 
 class Training(NamedTuple):
@@ -45,36 +40,11 @@ def build(workload: str, how: str) -> Training:
     return Training([train_op, loss], setup, own.cards)
 
 
-class ReadStep:
-    """A step as the planner sees it, with the kernel of each large op. No card is opened."""
-
-    def __init__(self, training: Training, card_description: str) -> None:
-        names = (f"/job:localhost/replica:0/task:0/device:GPU:{n}" for n in range(training.cards))
-        cards = [Card(name, 1 << 40, card_description) for name in names]
-        graph, targets, results = Fetches.of(training.fetches)
-        preparation = Preparation(cards, tf.ConfigProto(), "draws")
-        step = preparation.for_a_plan(SessionGraph(graph, preparation.names).capture(targets, results, None), {})
-        context, read, _ = reading.read(step, reading.from_pipelines(step), cards, None, Limits())
-        self._program = read.program
-        with tf.Graph().as_default() as optimized:
-            tf.import_graph_def(context.step.as_graph_def(), name="")
-        large = [optimized.get_operation_by_name(op.name) for _, op, _ in read.program.all_ops() if _is_large(op)]
-        kernels = op_timer.describe(large, lambda tensor: context.specs[tensor.op.name][tensor.value_index].shape)
-        self._kernels = {op.name: kernel for op, kernel in kernels.items()}
-        self.kernels: list[Kernel | None] = [kernels.get(op) for op in large]  # None where it cannot be timed.
-
-    def program(self, work_of: Callable[[Work, Kernel | None], Work]) -> Program:
-        """The planner's Program, with each op's work replaced."""
-
-        def replaced(program: Program) -> Program:
-            ops = []
-            for op in program.ops:
-                loop = op.loop and op.loop._replace(body=replaced(op.loop.body))
-                ops.append(op._replace(work=work_of(op.work, self._kernels.get(op.name)), loop=loop))
-            return dataclasses.replace(program, ops=tuple(ops))
-
-        return replaced(self._program)
-
-
-def _is_large(op: Op) -> bool:
-    return op.card != HOST and op.work.touched_bytes >= _LARGE_BYTES
+def read(training: Training, card_description: str) -> Read:
+    """The step as the planner sees it. No card is opened."""
+    names = (f"/job:localhost/replica:0/task:0/device:GPU:{n}" for n in range(training.cards))
+    cards = [Card(name, 1 << 40, card_description) for name in names]
+    graph, targets, results = Fetches.of(training.fetches)
+    preparation = Preparation(cards, tf.ConfigProto(), "draws")
+    step = preparation.for_a_plan(SessionGraph(graph, preparation.names).capture(targets, results, None), {})
+    return reading.read(step, reading.from_pipelines(step), cards, None, Limits())

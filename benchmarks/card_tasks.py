@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import platform
 import time
 from pathlib import Path
@@ -14,13 +15,10 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 import mtflms
 from benchmarks import card_steps
-from benchmarks.op_timer import Input, Kernel, Timer, stand_in
-from mtflms.devices.cards import PeakMeter, open_cards
+from mtflms.devices import ranks, step_costs
+from mtflms.devices.cards import PeakMeter, Session, open_cards
 from mtflms.devices.options import with_exact_chunks
-from mtflms.graph.op_types import TO_CARD, TO_HOST
 from mtflms.units import MIB
-
-_COPY_SIZES_BYTES = [4096 << 2 * n for n in range(9)]  # To 256 MiB.
 
 
 class Tasks:
@@ -95,52 +93,26 @@ class Tasks:
         seconds = time.perf_counter() - start
         return {"loss": loss, "seconds": seconds, "peak_bytes": max(map(self._meter.peak_bytes, self._cards))}
 
-    def read(self) -> int:
-        """Finds the ops for `time_ops`, and returns how many large ones the step has."""
-        kernels = card_steps.ReadStep(self._training, self._cards[0].description).kernels
-        self._untimed = list(collections.Counter(filter(None, kernels)).items())
-        return len(kernels)
+    def read(self) -> None:
+        self._read = card_steps.read(self._training, self._cards[0].description)
 
-    def time_card(self) -> dict[str, Any]:
-        """What is the same for every step: a launch, the memory's speed, and copies of each size."""
-        timer = Timer(self._config)
-        sizes = [size for size in _COPY_SIZES_BYTES if 4 * size <= self._cards[0].limit_bytes]
-
-        def negation_seconds(size_bytes: int) -> float:
-            inputs = (Input("float32", (size_bytes // 4,)),)
-            return timer.op_seconds(Kernel("Neg", inputs, attrs={"T": tf.AttrValue(type=tf.float32.as_datatype_enum)}))
-
+    def time_costs(self) -> dict[str, Any]:
+        """As a run does before it plans: the card's own, and those of the step's ops."""
+        session, room_bytes, program = Session("", self._config), self._cards[0].limit_bytes, self._read.reading.program
+        (own,) = ranks.costs_of(self._cards[:1], None, session, room_bytes)
+        calls, plain = self._read.context.calls, own.roofline
+        (roofline,) = step_costs.rooflines(program, calls, self._cards[:1], [plain], session, room_bytes, afresh=True)
+        counts = collections.Counter(op.work.call for _, op, _ in program.all_ops() if op.work.call)
         return {
-            "launch_seconds": negation_seconds(4),
-            "memory_bytes_per_second": 2 * sizes[-1] / negation_seconds(sizes[-1]),
-            "to_host_seconds": {size: _copy_seconds(timer, size, TO_HOST) for size in sizes},
-            "to_card_seconds": {size: _copy_seconds(timer, size, TO_CARD) for size in sizes},
+            "card": {
+                "roofline": {name: getattr(plain, name) for name in ("launch_seconds", "unit_seconds", "overlaps")},
+                "link": dataclasses.asdict(own.link),
+            },
+            "step": {
+                "kernels": counts.total(),
+                "ops": {name: {"count": counts[name], **cost._asdict()} for name, cost in roofline.timed.items()},
+            },
         }
-
-    def time_ops(self, seconds: float) -> dict[str, Any]:
-        """Goes on for about `seconds`. An op that fails is left out, and named in the log."""
-        timer, end, ops = Timer(self._config), time.monotonic() + seconds, {}
-        while self._untimed and time.monotonic() < end:
-            kernel, count = self._untimed.pop(0)
-            try:
-                ops[str(kernel)] = {"count": count, "seconds": timer.op_seconds(kernel)}
-            except tf.errors.OpError as error:
-                print(f"{kernel} cannot be timed: {error.message[:400]}")
-        return {"ops": ops, "left": len(self._untimed)}
-
-
-def _copy_seconds(timer: Timer, size_bytes: int, way: str) -> float:
-    """With the ops that a plan uses, so the host's side is pinned."""
-
-    def copy(op_type: str, inputs: list[tf.Tensor]) -> tf.Operation:
-        attrs = {"T": tf.AttrValue(type=tf.float32.as_datatype_enum)}
-        return tf.get_default_graph().create_op(op_type, inputs, name="copy", attrs=attrs)
-
-    def sources() -> list[tf.Tensor]:
-        on_card = [stand_in(Input("float32", (size_bytes // 4,)))]
-        return on_card if way == TO_HOST else copy(TO_HOST, on_card).outputs
-
-    return timer.seconds(sources, lambda inputs: copy(way, inputs))
 
 
 def _cuda_libraries() -> list[str]:

@@ -83,7 +83,7 @@ def plan_fits() -> Iterator[list[str]]:
     forked.start(with_t5=False)
     yield ["configuration", "stock needs", "`plan`'s smallest card", "trains there", "its peak there", "on 10% less"]
     for name, (cards, command) in _configurations().items():
-        answer = mtflms("plan", "--json", "--card=8GiB", f"--cards={cards}", *command).json
+        answer = mtflms("plan", "--json", *command, cards_mib=[8192] * cards).json
         smallest = answer["smallest_card_bytes"] // MIB
         (there, peak_bytes), (less, _) = (_trains(command, [mib] * cards) for mib in (smallest, 0.9 * smallest))
         yield [

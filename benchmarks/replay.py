@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 
 from benchmarks import card_steps
 from benchmarks.card_results import COSTS_FORMAT
-from benchmarks.op_timer import Kernel
 from benchmarks.workloads import NAMED, SELFTESTS
+from mtflms.devices import step_costs
 from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError
 from mtflms.files import read_text
+from mtflms.pipeline.reading import Read
 from mtflms.planner import fit
-from mtflms.planner.costs import Costs, Link, Roofline
+from mtflms.planner.costs import Cost, Costs, Link, Roofline
 from mtflms.planner.planner import NoRoomError
-from mtflms.planner.program import Work
 from mtflms.planner.search import Room
+from mtflms.report import describe
 from mtflms.units import MIB
 
 RECORDINGS = Path(__file__).with_name("recordings")
-_LEAST_RECORDED = 0.9  # Of a step's large ops. Another TensorFlow builds a few of them differently.
-_PARTS = {"format", "card", "launch_seconds", "memory_bytes_per_second", "to_host_seconds", "to_card_seconds", "steps"}
+_LEAST_RECORDED = 0.7  # Of a step's time. Another TensorFlow builds some of its ops differently.
+_PARTS = {"format", "card", "roofline", "link", "steps"}
 
 
 class Prediction(NamedTuple):
@@ -46,41 +47,32 @@ def load(path: Path) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1)
-def _read(workload: str, card_description: str) -> card_steps.ReadStep:
-    return card_steps.ReadStep(card_steps.build(workload, "mtflms"), card_description)
+def _read(workload: str, card_description: str) -> Read:
+    return card_steps.read(card_steps.build(workload, "mtflms"), card_description)
 
 
 class Replay:
-    """One recorded step. An op with no recorded time takes a launch and its memory traffic."""
+    """One recorded step. An op with no recorded time is estimated as in a run."""
 
     def __init__(self, recording: dict[str, Any], workload: str) -> None:
         if workload not in (known := [name for name in recording["steps"] if name in SELFTESTS | NAMED]):
             raise ConfigError(f"The recording has no step {workload!r}.", f"Choose from {', '.join(known)}.")
-        times, launch_seconds = recording["steps"][workload]["ops"], recording["launch_seconds"]
-        step = _read(workload, recording["card"]["description"])
-        self.recorded_share = sum(str(kernel) in times for kernel in step.kernels) / max(1, len(step.kernels))
+        ops, read = recording["steps"][workload]["ops"], _read(workload, recording["card"]["description"])
+        times = {name: Cost(own["host_seconds"], own["card_seconds"]) for name, own in ops.items()}
+        self.program = read.reading.program
+        roofline = step_costs.with_times(Roofline(**recording["roofline"]), self.program, read.context.calls, times)
+        self.recorded_share = describe.timed_share(self.program, 0, roofline)
         if self.recorded_share < _LEAST_RECORDED:
             raise ConfigError(
-                f"The recording has times for {self.recorded_share:.0%} of the large ops of {workload}.",
+                f"The recording has times for {self.recorded_share:.0%} of the work of {workload}.",
                 "The workload has changed since. Record it again with make bench-card.",
             )
-
-        def timed(work: Work, kernel: Kernel | None) -> Work:
-            """The amount becomes the kernel's seconds, and the roofline takes one second for each unit."""
-            if str(kernel) not in times:
-                return Work(work.kind, 0.0, work.touched_bytes)
-            return Work(work.kind, max(0.0, times[str(kernel)]["seconds"] - launch_seconds))
-
-        self._program = step.program(timed)
-        kinds = {op.work.kind for _, op, _ in self._program.all_ops()} | {"transpose"}
-        units = dict.fromkeys(kinds, 1.0) | {"stream": 1 / recording["memory_bytes_per_second"]}
-        speeds = (_speed(recording[f"{way}_seconds"]) for way in ("to_host", "to_card"))
-        self._costs = Costs(Roofline(launch_seconds, units), Link(*speeds, "measured"))
+        self.costs = Costs(roofline, Link(**recording["link"]))
 
     def plan(self, card_bytes: int, recompute: bool = True) -> Prediction:
-        rooms = {card: Room(card_bytes, self._costs, recompute) for card in self._program.used_cards}
+        rooms = {card: Room(card_bytes, self.costs, recompute) for card in self.program.used_cards}
         try:
-            plan = fit.fit(self._program, rooms, offload_state=True).plan
+            plan = fit.fit(self.program, rooms, offload_state=True).plan
         except NoRoomError as error:
             fix = f"Give {error.needed_bytes // MIB} MiB or more."
             raise DoesNotFitError(f"No plan fits {card_bytes // MIB} MiB.", fix) from None
@@ -89,15 +81,10 @@ class Replay:
         return Prediction(own.stock.seconds, own.simulation.seconds, *sizes)
 
 
-def _speed(copy_seconds: dict[str, float]) -> float:
-    """The simulator takes one speed for all sizes. The large copies, which carry a plan's bytes, set it."""
-    return sum(map(int, copy_seconds)) / sum(copy_seconds.values())
-
-
 def _print_step(recording: dict[str, Any], workload: str, cards_mib: list[int]) -> None:
     replay, rows = Replay(recording, workload), recording["steps"][workload]["measured"]
     word = "emulated" if recording["card"]["emulated"] else "measured"
-    print(f"{workload}: {replay.recorded_share:.0%} of its large ops have {word} times")
+    print(f"{workload}: {replay.recorded_share:.0%} of its work has {word} times")
     for row in rows:
         slowdown = f", slowdown {row['slowdown']['median']:.2f}" if row["slowdown"] else ""
         print(f"  {row['how']} on {row['card_mib']:,} MiB, {word}: {1e3 * row['step_seconds']:,.1f} ms{slowdown}")

@@ -8,6 +8,7 @@ from tests.isolation import forget_other_runs
 
 # Before any test imports TensorFlow: nothing may ask a cloud metadata server for credentials.
 os.environ["NO_GCE_CHECK"] = "true"
+os.environ["MTFLMS_REPLAN"] = "0"  # What a test sees must not depend on how long its steps take.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 

@@ -172,7 +172,8 @@ def _machine(flags: argparse.Namespace, log: Path | None) -> Machine:
     from mtflms.tune import local_machine
 
     if flags.machine is None:
-        target = forks.once(lambda: local_machine.measure(flags.cards), log)
+        # A search must weigh its settings alike, and only some of them have been run.
+        target = forks.once(lambda: local_machine.measure(flags.cards, recorded="goal" not in flags), log)
     else:
         target = dataclasses.replace(flags.machine, cards=flags.cards or 1)
     if flags.link:

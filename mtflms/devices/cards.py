@@ -14,6 +14,7 @@ from mtflms.devices import tasks
 from mtflms.devices.options import OwnGraph
 
 _LOCAL = "/job:localhost/replica:0/task:0"
+_EMULATED = "softgpu"
 
 
 class Card(NamedTuple):
@@ -34,8 +35,12 @@ class Card(NamedTuple):
         return self.name.removeprefix(_LOCAL).removeprefix("/device:")
 
     @property
+    def model(self) -> str:
+        return re.sub(r"(device|pci bus id): [^,]*(, )?", "", self.description) or self.name
+
+    @property
     def is_emulated(self) -> bool:
-        return "softgpu" in self.description
+        return _EMULATED in self.description
 
     @property
     def capability(self) -> str:
@@ -54,8 +59,10 @@ class Session(NamedTuple):
 _imagined: list[Card] = []  # In a process that only builds a graph for `plan` or `tune`, the cards that it is told of.
 
 
-def imagine(count: int, limit_bytes: int) -> None:
-    _imagined[:] = [Card(f"{_LOCAL}/device:GPU:{number}", limit_bytes) for number in range(count)]
+def imagine(count: int, limit_bytes: int, is_emulated: bool = False) -> None:
+    _imagined[:] = [
+        Card(f"{_LOCAL}/device:GPU:{number}", limit_bytes, _EMULATED * is_emulated) for number in range(count)
+    ]
 
 
 def imagined() -> list[Card]:

@@ -27,6 +27,7 @@ _WIDEST = 2048
 _PEER_PROBE_BYTES = 64 << 20
 _OVERLAP_SECONDS = 0.05
 _PIECES = 64
+_SMALL_COPIES, _SMALL_COPY_BYTES = 8, 256 << 10
 
 
 @contextlib.contextmanager
@@ -66,7 +67,7 @@ def _in_a_row(make: Callable[[], Fetch], count: int) -> Fetch:
     return tf.group(last)
 
 
-def _copy(op_type: str, tensor: tf.Tensor) -> tf.Tensor:
+def copy_of(op_type: str, tensor: tf.Tensor) -> tf.Tensor:
     attrs = {"T": tf.AttrValue(type=tensor.dtype.as_datatype_enum)}
     with tf.device(tensor.device):
         return tensor.graph.create_op(op_type, [tensor], name="probe", attrs=attrs).outputs[0]
@@ -138,12 +139,14 @@ def measure_roofline(target: str, config: tf.ConfigProto, card: str, room_bytes:
     return Roofline(launch, units), large_enough
 
 
-def measure_matmul(target: str, config: tf.ConfigProto, card: str, room_bytes: int) -> float:
+def measure_matmul(
+    target: str, config: tf.ConfigProto, card: str, room_bytes: int, dtype: str = "float32", most_rows: int = 2048
+) -> float:
     """A quick look at the seconds for one FLOP."""
-    rows = 1 << max(64, min(2048, room_bytes // (16 * _WIDTH))).bit_length() - 1
+    rows = 1 << max(64, min(most_rows, room_bytes // (16 * _WIDTH))).bit_length() - 1
     kernel, flops = _kernels(rows)["matmul"]
     with _bench(target, config) as seconds, tf.device(card):
-        x = tf.fill([rows, _WIDTH], 0.25)
+        x = tf.fill([rows, _WIDTH], tf.constant(0.25, dtype))
         return seconds(_in_a_row(lambda: kernel(x), 2)) / 2 / flops
 
 
@@ -156,8 +159,8 @@ def measure_link(target: str, config: tf.ConfigProto, cards: Sequence[str], room
             for card in cards:
                 with tf.device(card):
                     sources.append(tf.raw_ops.Empty(shape=[size_bytes // 4], dtype=tf.float32))
-            sent = [_copy(TO_HOST, source) for source in sources]
-            returned = [_copy(TO_CARD, tensor) for tensor in sent]
+            sent = [copy_of(TO_HOST, source) for source in sources]
+            returned = [copy_of(TO_CARD, tensor) for tensor in sent]
             base, out = (seconds([tensor.op for tensor in tensors]) for tensors in (sources, sent))
             pinned_pool.note([size_bytes] * len(cards) * (not target))
             growth = min(8 * _LONG_ENOUGH_SECONDS / max(out - base, 1e-6), 16, room_bytes / 3 / size_bytes)
@@ -165,9 +168,13 @@ def measure_link(target: str, config: tf.ConfigProto, cards: Sequence[str], room
                 break
             size_bytes *= 1 << int(math.log2(growth))
         back = seconds([tensor.op for tensor in returned])
+        with tf.device(cards[0]):
+            small = tf.raw_ops.Empty(shape=[min(size_bytes, _SMALL_COPY_BYTES) // 4], dtype=tf.float32)
+            each = (seconds(_in_a_row(lambda: copy_of(TO_HOST, small), _SMALL_COPIES)) - base) / _SMALL_COPIES
     # A difference of two timings can be lost in their noise, and no link is many times faster one way.
     out_seconds = max(out - base, out / 8)
-    return Link(size_bytes / out_seconds, size_bytes / max(back - out, out_seconds / 2), "measured")
+    latency = max(1e-6, each - out_seconds * min(1, _SMALL_COPY_BYTES / size_bytes))
+    return Link(size_bytes / out_seconds, size_bytes / max(back - out, out_seconds / 2), "measured", latency)
 
 
 def measure_overlap(target: str, config: tf.ConfigProto, card: str, room_bytes: int, link: Link) -> float:
@@ -175,7 +182,7 @@ def measure_overlap(target: str, config: tf.ConfigProto, card: str, room_bytes: 
     rows = max(64, int(min(room_bytes / 8, link.to_host_bytes_per_second * _OVERLAP_SECONDS)) // (4 * _WIDTH))
     with _bench(target, config) as seconds, tf.device(card):
         x = tf.fill([rows, _WIDTH], 0.25)
-        base, sent = seconds(x.op), _copy(TO_HOST, x).op
+        base, sent = seconds(x.op), copy_of(TO_HOST, x).op
         copying = max(seconds(sent) - base, 1e-6)
         count = min(math.ceil(2 * copying / max(seconds(tf.exp(x).op) - base, 1e-6)), 500)
         kernels = _in_a_row(lambda: tf.exp(x), count)

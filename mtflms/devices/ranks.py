@@ -99,15 +99,14 @@ def costs_of(
     ranks, link = place().local_size, Link(link_speed, link_speed, "configured") if link_speed else ASSUMED_LINK
     costs = [Costs(ASSUMED_ROOFLINE, link)] * len(cards)
     if session:
-        with _in_turn() if ranks > 1 else contextlib.nullcontext():
+        with in_turn():
             link = link if link_speed else calibration.link_of(cards, *session, pinned_bytes or room_bytes)
             costs = [Costs(calibration.roofline_of(card, *session, room_bytes), link) for card in cards]
     shared = []
     for card, own in zip(cards, costs, strict=True):
         link = own.link
         ways = 1 if ranks == 1 or link.source == "configured" else min(ranks, cards_on_link(card) or ranks)
-        link = Link(link.to_host_bytes_per_second / ways, link.to_card_bytes_per_second / ways, link.source)
-        shared.append(dataclasses.replace(own, link=link))
+        shared.append(dataclasses.replace(own, link=link.slower(ways)))
     return shared
 
 
@@ -128,14 +127,15 @@ def cards_on_link(card: Card, devices: Path = _PCI_DEVICES) -> int | None:
 
 
 @contextlib.contextmanager
-def _in_turn() -> Iterator[None]:
+def in_turn() -> Iterator[None]:
     """Ranks reach their probes at about the same time. One that overlapped another's by chance would be divided twice.
 
     No barrier can make them all overlap instead: a rank that is left alone, or does not evaluate, never comes.
     """
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            cache_dir().mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context((cache_dir() / f"probes-{platform.node()}.lock").open("a"))
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        if place().local_size > 1:
+            with contextlib.suppress(OSError):
+                cache_dir().mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context((cache_dir() / f"probes-{platform.node()}.lock").open("a"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
         yield

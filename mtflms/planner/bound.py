@@ -39,7 +39,7 @@ def lower_bound(timeline: Timeline, room: Room) -> Bound:
 def _bound_at(split: int, timeline: Timeline, room: Room) -> Bound:
     cuts = Cuts(timeline, split, room.recompute)
     link = room.costs.link
-    before = sum(step.seconds for step in timeline.steps[: split + 1])
+    before = float(timeline.clock[split + 1])
     out_rate, in_rate = link.to_host_bytes_per_second, link.to_card_bytes_per_second
     best = Bound(0.0, "compute")
     spare = room.card_bytes - timeline.fixed_bytes - timeline.steps[split].workspace_bytes

@@ -268,16 +268,17 @@ class _Card:
     def _chained_steps(self, roofline: Roofline) -> list[Step]:
         program, card = self.program, self.card
         tensors = program.tensors
+        spent = [[0.0, 0.0] for _ in self.chain]  # On the host and on the card.
+        at = 0
+        for index in self.order.ops if spent else ():
+            at = self.step_of.get(index, at + 1) - 1  # The small ops since the last step take their time there.
+            if (op := program.ops[index]).card == card:
+                cost = roofline.cost(op.work)
+                spent[at][0] += cost.host_seconds
+                spent[at][1] += cost.card_seconds
         steps: list[Step] = []
-        between = 0.0
-        for index in self.order.ops:
-            op = program.ops[index]
-            seconds = roofline.seconds(op.work) if op.card == card else 0.0
-            if index not in self.step_of:
-                between += seconds
-                continue
-            if steps and between:  # The small ops since the last step take their time there.
-                steps[-1], between = steps[-1]._replace(seconds=steps[-1].seconds + between), 0.0
+        for index, (on_host, on_card) in zip(self.chain, spent, strict=True):
+            op, seconds = program.ops[index], max(on_host, on_card)
             makes = tuple([tensor for tensor in op.outputs if tensor in self.size])
             small_bytes = sum([self.small.get(tensor, 0) for tensor in op.outputs])
             variables = tuple(
@@ -297,6 +298,8 @@ class _Card:
                     scratch=op.scratch,
                     takes_scratch_first=op.type == "Einsum",
                     is_loop=op.loop is not None,
+                    host_idle=seconds - on_host,
+                    card_idle=seconds - on_card,
                 )
             )
         return steps

@@ -17,12 +17,16 @@ LOAD = "_CopyFromHostToGpu"  # A plan's.
 
 
 class Work(NamedTuple):
-    """What an op costs. `amount` is FLOPs for the kinds `matmul`, `batch_matmul` and `conv`, else elements."""
+    """What an op costs. `amount` is FLOPs for the kinds `matmul`, `batch_matmul` and `conv`, else elements.
+
+    Ops with one `call` ask the same of the same kernel.
+    """
 
     kind: str = "free"
     amount: float = 0.0
     touched_bytes: int = 0
     transposed_bytes: int = 0
+    call: str = ""
 
     @property
     def is_in_place(self) -> bool:

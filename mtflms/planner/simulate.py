@@ -1,4 +1,8 @@
-"""Predicts how long a Schedule takes on a card with one compute stream and one copy stream each way."""
+"""Predicts how long a Schedule takes on a card with one compute stream and one copy stream each way.
+
+It is the host that waits at a fence and for a load, and a copy first waits for the kernels that have been launched.
+See Note [Two clocks].
+"""
 
 from __future__ import annotations
 
@@ -35,27 +39,31 @@ def simulate(schedule: Schedule, costs: Costs) -> Simulation:
     sends, loads = [Interval(0, 0)] * len(schedule.sends), [Interval(0, 0)] * len(schedule.loads)
     fence_open: dict[int, float] = {}
     inputs_in: dict[int, float] = {}
-    now = out_free = in_free = 0.0
+    link, latency = costs.link, costs.latency_seconds
+    host = card = out_free = in_free = 0.0
     for position, step in enumerate(schedule.timeline.steps):
-        now = max(now, fence_open.get(position, 0.0))
+        if position in fence_open:
+            host = max(host, fence_open[position])
         for index in loads_with.get(position, ()):
             load = schedule.loads[index]
-            start = max(in_free, now)
-            in_free = inputs_in[load.use] = start + costs.to_card_seconds(size[load.buffer])
-            loads[index] = Interval(start, in_free)
-            now += costs.drag_seconds(size[load.buffer])
-        start = max(now, inputs_in.get(position, 0.0))
-        now = start + step.seconds
-        steps.append(Interval(start, now))
+            start, drag = max(in_free, host, card), costs.drag(size[load.buffer])
+            in_free = start + size[load.buffer] / link.to_card_bytes_per_second
+            loads[index], inputs_in[load.use] = Interval(start, in_free), in_free + latency
+            host, card = host + drag.host_seconds, max(host, card) + drag.card_seconds
+        if position in inputs_in:
+            host = max(host, inputs_in[position])
+        start = max(host, card)
+        host, card = host + step.seconds - step.host_idle, start + step.seconds - step.card_idle
+        steps.append(Interval(start, max(host, card)))
         for index in sends_after.get(position, ()):
             send = schedule.sends[index]
-            start = max(out_free, now)
-            out_free = start + costs.to_host_seconds(size[send.buffer])
+            start, drag = max(out_free, host, card), costs.drag(size[send.buffer])
+            out_free = start + size[send.buffer] / link.to_host_bytes_per_second
             sends[index] = Interval(start, out_free)
             if send.fence != NONE:
-                fence_open[send.fence] = out_free
-            now += costs.drag_seconds(size[send.buffer])
-    return Simulation(max(now, out_free), steps, sends, loads)
+                fence_open[send.fence] = out_free + latency
+            host, card = host + drag.host_seconds, max(host, card) + drag.card_seconds
+    return Simulation(max(host, card, out_free), steps, sends, loads)
 
 
 def host_peak_bytes(schedule: Schedule) -> int:

@@ -122,8 +122,7 @@ class Gaps:
 
 def schedule_swaps(gaps: Gaps, capacity: np.ndarray, costs: Costs, slack_bytes: int = 0) -> Schedule:
     """No step's capacity may be below its least usage. `slack_bytes` more are moved, as room for copies under way."""
-    clock = np.concatenate([[0.0], np.cumsum([step.seconds for step in gaps.timeline.steps])])
-    usage = gaps.usage.copy()
+    clock, usage = gaps.timeline.clock, gaps.usage.copy()
     evicted = _evict(gaps, usage, np.maximum(capacity - slack_bytes, gaps.least_usage), clock, costs)
     return replace(_place_copies(gaps, evicted, usage, capacity, clock, costs), slack_bytes=slack_bytes)
 
@@ -212,7 +211,7 @@ def _place_copies(
     spare = capacity - usage
     held = np.zeros(len(usage), dtype=np.int64)
     now = out_free = in_free = 0.0
-    for index, step in enumerate(timeline.steps):
+    for index in range(len(timeline.steps)):
         for value in leaving.get(index, ()):
             if value in finished:
                 lingering[value] = index
@@ -262,7 +261,7 @@ def _place_copies(
                 sends[value] = index
                 del finished[value]
         held[index] = lingering_bytes
-        now = max(now, arrival.get(index, 0.0)) + step.seconds
+        now = max(now, arrival.get(index, 0.0)) + times[index + 1] - times[index]
         for buffer in sent_after.get(index, ()):
             out_free = finished[buffer, index] = max(out_free, now) + costs.to_host_seconds(size[buffer])
     copies = tuple(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ class Step(NamedTuple):
     takes_scratch_first: bool = False
     is_loop: bool = False
     waits: tuple[int, ...] = ()  # Ops of other cards. See Note [Receives].
+    host_idle: float = 0.0  # The part of its seconds that the host does not need. See Note [Two clocks].
+    card_idle: float = 0.0
 
     def repeated(self) -> Step:
         return self._replace(arrives=(), holds=(), stores=(), offers=(), writes=(), waits=(), again=True)
@@ -65,9 +68,16 @@ class Timeline:
     late: tuple[int, ...] = ()
     nursery: Nursery = field(default_factory=Nursery)
 
+    @cached_property
+    def clock(self) -> np.ndarray:
+        """With no copies, when each step starts on the card, and when the last ends."""
+        seconds, host_idle, card_idle = np.array([(s.seconds, s.host_idle, s.card_idle) for s in self.steps]).T
+        host, card = (np.concatenate([[0.0], np.cumsum(seconds - idle)]) for idle in (host_idle, card_idle))
+        return card + np.maximum.accumulate(host - card)
+
     @property
     def seconds(self) -> float:
-        return sum(step.seconds for step in self.steps)
+        return float(self.clock[-1])
 
 
 def activation_peak(timeline: Timeline) -> int:

@@ -109,6 +109,8 @@ def describe_plan(device: Device, plan: Plan, card: int, state_bytes: int = 0) -
             link.to_host_bytes_per_second,
             link.to_card_bytes_per_second,
             link.source,
+            _recompute_seconds(plan, card),
+            timed_share(plan.program, card, own.room.costs.roofline),
         ),
         planned_curve=_curve(times, usage, own.simulation.seconds),
         tensors=tuple(
@@ -116,6 +118,20 @@ def describe_plan(device: Device, plan: Plan, card: int, state_bytes: int = 0) -
         ),
         spans=tuple(_spans(plan, card, 0.0)),
     )
+
+
+def _recompute_seconds(plan: Plan, card: int) -> float:
+    own = plan.cards[card]
+    seconds = own.schedule.timeline.seconds - own.stock.seconds
+    for op, body in plan.loops.items():  # A loop's step has all that its body adds.
+        added = body.cards[card].simulation.seconds - body.cards[card].stock.seconds
+        seconds -= plan.trips(op) * (added - _recompute_seconds(body, card))
+    return max(0.0, seconds)
+
+
+def timed_share(program: Program, card: int, roofline: Roofline) -> float:
+    ops = [(op.work.call, trips * roofline.seconds(op.work)) for _, op, trips in program.all_ops() if op.card == card]
+    return sum(seconds for call, seconds in ops if call in roofline.timed) / (sum(seconds for _, seconds in ops) or 1)
 
 
 def _bound(plan: Plan, card: int) -> Bound:

@@ -64,7 +64,13 @@ class Span:
 
 @dataclass(frozen=True)
 class Timing:
-    """Predicted times for one card. `bound_by` is what sets the lower bound."""
+    """Times for one card, all but the last predicted. `bound_by` is what sets the lower bound.
+
+    Attributes:
+        recompute_seconds: What repeats add to the step. The rest of what the plan adds goes to copies.
+        timed_share: Of the kernels' time, the part that rests on their own times, and not on a roofline.
+        measured_seconds: The median of a few steps, on all cards together.
+    """
 
     unswapped_seconds: float
     predicted_seconds: float
@@ -73,6 +79,9 @@ class Timing:
     to_host_bytes_per_second: float
     to_device_bytes_per_second: float
     link_source: Literal["measured", "configured", "assumed"]
+    recompute_seconds: float = 0.0
+    timed_share: float = 0.0
+    measured_seconds: float | None = None
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,24 @@ def lower_bound(timing: Timing) -> str:
     return f"lower bound {timing.lower_bound_seconds / timing.unswapped_seconds:.2f}x, set by {_BINDS[timing.bound_by]}"
 
 
+def kernels(timed_share: float) -> str:
+    """What their times rest on."""
+    if not timed_share:
+        return "from a roofline"
+    return f"{timed_share:.0%} from times of the step's own ops, the rest from a roofline"
+
+
+def where_the_time_goes(timing: Timing) -> str:
+    """The parts are predicted. What a measured step takes beyond them may be input, other ranks, or their error."""
+    parts = {
+        "compute": timing.unswapped_seconds,
+        "recompute": timing.recompute_seconds,
+        "waiting for copies": timing.predicted_seconds - timing.unswapped_seconds - timing.recompute_seconds,
+        "unexplained": (timing.measured_seconds or 0) - timing.predicted_seconds,
+    }
+    return ", ".join(f"{duration(seconds)} {what}" for what, seconds in parts.items() if seconds >= 1e-6)
+
+
 def link(timing: Timing) -> str:
     out, back = (
         f"{speed / 1e9:,.{1 if speed >= 1e9 else 3}f} GB/s" if math.isfinite(speed) else "unlimited"

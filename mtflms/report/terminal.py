@@ -54,6 +54,15 @@ def print_measured(report: Report, new_findings: Iterable[Finding] = ()) -> None
     _print([*lines, *_finding_lines(_above_harmless(new_findings))])
 
 
+def print_step(report: Report, findings: Iterable[Finding] = ()) -> None:
+    """After a few steps: their time beside the prediction, for the card that is expected to be last."""
+    timed = [(device.timing, device) for device in report.devices if device.timing]
+    timing, device = max(timed, key=lambda pair: pair[0].predicted_seconds)
+    measured = f"a step takes {phrases.duration(timing.measured_seconds or 0)}{', emulated' * device.emulated}"
+    predicted = f" (predicted {phrases.duration(timing.predicted_seconds)}): {phrases.where_the_time_goes(timing)}"
+    _print([[("mtflms: ", "bold"), (measured, ""), (predicted, "dim")], *_finding_lines(findings)])
+
+
 def print_findings(findings: Iterable[Finding]) -> None:
     """Prints every one of them, worst first, each with its fix."""
     _print(list(_finding_lines(findings)))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from mtflms.config import SwapConfig
-from mtflms.devices import allocators, ranks
+from mtflms.devices import allocators, ranks, step_costs
 from mtflms.devices.cards import Card, Session, taken_bytes
 from mtflms.devices.host_memory import Hosts
 from mtflms.pipeline import planning
@@ -23,8 +23,11 @@ if TYPE_CHECKING:
     from mtflms.runtime.plan import Question
 
 
-def for_a_step(question: Question, program: Program, swap: SwapConfig | None, hosts: Callable[[], Hosts]) -> Hardware:
-    session, on_host = question.session, question.on_host
+def for_a_step(
+    question: Question, read: Read, swap: SwapConfig | None, hosts: Callable[[], Hosts], afresh: bool = False
+) -> Hardware:
+    """With `afresh`, its costs are all measured again, and a speed that is given for the link is only a limit."""
+    session, on_host, program = question.session, question.on_host, read.reading.program
     cards = {number: question.preparation.cards[number] for number in planning.used_cards(program)}
     # The plan counts the step's variables, so they are not what others have taken.
     own_bytes = {number: 0 if on_host is None else variable_bytes(program, number, on_host) for number in cards}
@@ -42,8 +45,20 @@ def for_a_step(question: Question, program: Program, swap: SwapConfig | None, ho
     @functools.cache
     def costs() -> Sequence[Costs]:
         assert swap is not None
+        if question.costs and not afresh:
+            return question.costs
+        used, speed = list(cards.values()), swap._link_bytes_per_second()
         pinned_bytes = min(free_bytes(), max(MIB // 4, hosts().budget_bytes // 4))
-        return ranks.costs_of(list(cards.values()), swap._link_bytes_per_second(), session, free_bytes(), pinned_bytes)
+        found = ranks.costs_of(used, None if afresh else speed, session, free_bytes(), pinned_bytes)
+        if afresh and speed and found[0].link.to_card_bytes_per_second > speed:
+            found = ranks.costs_of(used, speed, session, free_bytes())
+        if session is None:
+            return found
+        with ranks.in_turn():
+            rooflines = step_costs.rooflines(
+                program, read.context.calls, used, [own.roofline for own in found], session, free_bytes(), afresh
+            )
+        return [Costs(roofline, own.link) for roofline, own in zip(rooflines, found, strict=True)]
 
     def unsplit_bytes(number: int) -> int:
         if session is None or session.target:  # A server's cards are opened by mtflms there.
@@ -53,7 +68,13 @@ def for_a_step(question: Question, program: Program, swap: SwapConfig | None, ho
     def host_room_bytes(number: int) -> float:
         return hosts().room_bytes(number)
 
-    return Hardware(cards, costs, host_room_bytes, question.margin_share, stock_unsplit_bytes=unsplit_bytes)
+    return Hardware(
+        cards,
+        costs,
+        host_room_bytes,
+        question.margin_share,
+        stock_unsplit_bytes=unsplit_bytes,
+    )
 
 
 def variable_bytes(program: Program, card: int, on_host: Collection[str] = ()) -> int:

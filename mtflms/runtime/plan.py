@@ -36,6 +36,7 @@ from mtflms.pipeline.reading import Read
 from mtflms.placement import work
 from mtflms.placement.slices import slice_findings
 from mtflms.planner import fit, state
+from mtflms.planner.costs import Costs
 from mtflms.planner.pinned import Growth
 from mtflms.planner.planner import NoRoomError
 from mtflms.planner.program import Program
@@ -74,6 +75,7 @@ class Question:
         more_margin: The share of the budget to leave for others who keep taking more of the card.
         has_usual_margin: Whether it does without that, and without the wider margin that its Job has come to ask for.
         copying: As in a Context.
+        costs: Those of its cards, if they have just been measured.
         prepared: Grappler takes seconds, so its results for this step are kept here, by `truths`.
     """
 
@@ -92,6 +94,7 @@ class Question:
     more_margin: float = 0.0
     has_usual_margin: bool = False
     copying: frozenset[str] = frozenset()
+    costs: Sequence[Costs] = ()
 
     @property
     def margin_share(self) -> float:
@@ -230,7 +233,7 @@ def make_plan(question: Question) -> Plan:
 
         used = planning.used_cards(program)
         hosts = functools.cache(lambda: question.hosts(swap, used))
-        hardware = machine.for_a_step(question, program, swap, hosts)
+        hardware = machine.for_a_step(question, read, swap, hosts)
         hardware = dataclasses.replace(hardware, is_unsure=not question.measured and read.has_unsized_products)
         try:
             decision = planning.decide(program, hardware, swap, question.on_host)

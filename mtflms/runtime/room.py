@@ -32,6 +32,10 @@ def step_under_way() -> Iterator[None]:
         _under_way.pop()
 
 
+def is_a_step_under_way() -> bool:
+    return bool(_under_way)
+
+
 class _Span(NamedTuple):
     """Between steps, so many bytes of the card are `usual`. The plan suits it from `least` to `most`."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
@@ -21,10 +22,10 @@ from mtflms.graph.passes.sizes import Watch
 from mtflms.graph.step import Step
 from mtflms.pipeline.prepare import Preparation
 from mtflms.planner.fit import MARGIN_SHARE
-from mtflms.runtime import journal, measuring, recovery, serving
+from mtflms.runtime import journal, measuring, pace, recovery, serving
 from mtflms.runtime.job import Job
 from mtflms.runtime.plan import Plan, Question, collector_paused, make_plan
-from mtflms.runtime.room import LOST, RoomWatch, step_under_way
+from mtflms.runtime.room import LOST, RoomWatch, is_a_step_under_way, step_under_way
 
 Value: TypeAlias = np.ndarray | tf.Tensor
 StockRun = Callable[[tf.RunOptions | None, tf.RunMetadata | None], list[Value]]
@@ -83,6 +84,7 @@ class Runner:
         self._installed: dict[Plan, Installed] = {}
         self._meters: dict[Plan, PeakMeter | None] = {}  # Of the plans whose first step is still to come.
         self._rooms: dict[Plan, RoomWatch] = {}
+        self._paces: dict[Plan, pace.Pace] = {}
         self._changes = 0  # Of the room. Each makes the next harder, since a plan takes time.
         self._lock = threading.RLock()
         for plan in self._plans:
@@ -103,11 +105,11 @@ class Runner:
     ) -> list[Value]:
         """`stock` runs the program's own step, where that is possible. `parts` are the shapes inside fed optionals."""
         with self._lock:
-            plan = self._with_room(self._plan_for(run, values, parts or {}))
+            plan = self._at_its_fastest(self._with_room(self._plan_for(run, values, parts or {})))
             if stock is None or self._needs_a_copy(plan):
                 installed = self._installed.get(plan) or self._installing(plan)
                 stock = lambda options, metadata: installed.run(run.step, values, options, metadata)  # noqa: E731
-            is_first = plan in self._meters
+            is_first, started = plan in self._meters, time.perf_counter()
         try:
             with step_under_way():
                 if is_first:
@@ -118,6 +120,8 @@ class Runner:
         except tf.errors.OpError as error:
             recovery.advise(error, self._job, plan)
             raise
+        if plan in self._paces and not (options and options.trace_level):
+            self._paces[plan].note(time.perf_counter() - started, [values[name].shape for name in run.open_feeds])
         if not plan.report.is_quiet:
             self._job.latest, self._job.steps_run = plan, self._job.steps_run + 1
         if plan.read.watch and self._install and plan in self._installed:
@@ -167,11 +171,8 @@ class Runner:
             self._rooms[plan] = RoomWatch(plan, self._preparation.cards, self._session, 2**self._changes)
         if (change := self._rooms[plan].change()) is None:
             return plan
-        on_host = plan.host_state if plan.question.on_host is None else plan.question.on_host
         more_margin = min(_MOST_MARGIN, MARGIN_SHARE * (2**self._changes - 1)) * (change.code == LOST)
-        question = dataclasses.replace(
-            plan.question, preparation=self._preparation, session=self._session, on_host=on_host
-        )
+        question = self._asked_again(plan)
         self._changes += 1
         self._drop(plan)
         try:
@@ -184,6 +185,49 @@ class Runner:
         plan.report.warn([change])
         self._meters[plan], self._plans = measuring.start(plan, self._session), [*self._plans, plan]
         return plan
+
+    def _asked_again(self, plan: Plan) -> Question:
+        """The variables stay where they are."""
+        on_host = plan.host_state if plan.question.on_host is None else plan.question.on_host
+        return dataclasses.replace(plan.question, preparation=self._preparation, session=self._session, on_host=on_host)
+
+    def _at_its_fastest(self, plan: Plan) -> Plan:
+        """The plan itself, another on trial, or the one that it has not beaten. See Note [Replanning]."""
+        if not plan.proven or plan.report.is_quiet:
+            return plan
+        if plan not in self._paces:
+            self._paces[plan] = pace.Pace(pace.predicted_seconds(plan))
+        own = self._paces[plan]
+        if (seconds := own.take()) is None:
+            return plan
+        rival, own.rival = own.rival, None
+        if rival and rival.seconds < seconds:
+            pace.report(rival.plan, rival.seconds, pace.Rival(plan, seconds))
+            settled = pace.Pace(rival.seconds, None, own.shapes, own.checks, is_settled=True)
+            return self._in_place_of(plan, rival.plan, settled)
+        is_off = not rival and own.misses(seconds)
+        if is_off or not own.is_settled:
+            pace.report(plan, seconds, rival)
+            own.expected_seconds, own.is_settled, own.checks = seconds, True, own.checks + is_off
+        is_free_to_probe = is_off and not self._session.target and not is_a_step_under_way()
+        return self._on_trial(plan, own) if is_free_to_probe and pace.may_replan(plan) else plan
+
+    def _on_trial(self, plan: Plan, own: pace.Pace) -> Plan:
+        if (question := pace.with_fresh_costs(plan, self._asked_again(plan), own.expected_seconds)) is None:
+            return plan
+        try:
+            other = make_plan(question)
+        except DoesNotFitError:  # Such as for the host. The present plan does fit.
+            plan.report.publish()
+            return plan
+        self._meters[other] = measuring.start(other, self._session)
+        rival = pace.Rival(plan, own.expected_seconds)
+        return self._in_place_of(plan, other, pace.Pace(pace.predicted_seconds(other), rival, own.shapes, own.checks))
+
+    def _in_place_of(self, old: Plan, new: Plan, own: pace.Pace) -> Plan:
+        self._drop(old)
+        self._plans, self._paces[new] = [*self._plans, new], own
+        return new
 
     def _needs_a_copy(self, plan: Plan) -> bool:
         """A step that fits runs as a copy too, if it measures sizes, hands on draws, or other ranks have plans."""
@@ -209,3 +253,4 @@ class Runner:
         self._installed.pop(plan, None)
         self._readings.pop(plan, None)
         self._rooms.pop(plan, None)
+        self._paces.pop(plan, None)

@@ -19,6 +19,7 @@ from mtflms.planner.costs import Costs, Link
 from mtflms.planner.estimates import stock_profile, worst_order_bytes
 from mtflms.planner.planner import NoRoomError
 from mtflms.planner.program import HOST, RECEIVE, Program
+from mtflms.report import describe
 from mtflms.report.model import Report
 from mtflms.tune.capture import Capture
 from mtflms.tune.command import Setting
@@ -67,6 +68,7 @@ class Answer:
     stock_fits: bool | None
     smallest_card_bytes: int
     lower_bound: float | None
+    timed_share: float = 0.0
 
 
 class Forecaster:
@@ -161,7 +163,8 @@ class Forecaster:
             extras = [own.timing.lower_bound_seconds - own.timing.unswapped_seconds for own in devices if own.timing]
             bound = 1 + max(extras, default=0) / (forecast.unswapped_seconds or 1)
         stock_fits = self.stock_fits(max(device.unswapped_peak_bytes or 0 for device in devices))
-        return Answer(machine, forecast, report, stock_fits, self._smallest_card_bytes(), bound)
+        timed_share = describe.timed_share(self._program, self._cards[0], self._costs.roofline)
+        return Answer(machine, forecast, report, stock_fits, self._smallest_card_bytes(), bound, timed_share)
 
     def _together(self, seconds: list[float]) -> float:
         return sum(seconds) if self._machine.is_emulated else max(seconds)

@@ -163,7 +163,7 @@ def _imagine(machine: Machine) -> None:
 
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     tf.config.set_visible_devices([], "GPU")  # For software cards.
-    cards.imagine(machine.cards, machine.card_bytes)
+    cards.imagine(machine.cards, machine.card_bytes, machine.is_emulated)
     patches.TAPE_GRADIENT.add(gradient)
 
 

@@ -15,6 +15,8 @@ from mtflms.errors import ConfigError
 from mtflms.planner.costs import ASSUMED_ROOFLINE, Costs, Link, Roofline
 from mtflms.units import MIB, parse_size
 
+FORMATS = ("float32", "float16", "bfloat16")
+
 _SPEEDS_FOR_A_SIZE = "v100-16g"
 # What TensorFlow leaves to CUDA's libraries, from each compute capability on, and the context that comes before that.
 _RESERVED_MIB = {0: 500, 7: 1050, 8: 1536, 9: 1800}
@@ -60,7 +62,7 @@ def costs_of(card: Mapping[str, Any], dtype: str) -> Costs:
     units = {kind: 1 / (share * tflops * 1e12) for kind, share in shares.items()}
     units |= {kind: 1 / (share * card["memory_gb_s"] * 1e9) for kind, share in _MEMORY_SHARES.items()}
     link = _LINK_SHARE * card["host_gb_s"] * 1e9
-    return Costs(Roofline(ASSUMED_ROOFLINE.launch_seconds, units), Link(link, link, "assumed"))
+    return Costs(Roofline(ASSUMED_ROOFLINE.launch_seconds, units, overlaps=True), Link(link, link, "assumed"))
 
 
 def described(text: str) -> Machine:
@@ -95,5 +97,5 @@ def _names_like(text: str) -> list[str]:
 
 
 def _machine(title: str, card_bytes: int, card: Mapping[str, Any]) -> Machine:
-    costs = {dtype: costs_of(card, dtype) for dtype in ("float32", "float16", "bfloat16")}
+    costs = {dtype: costs_of(card, dtype) for dtype in FORMATS}
     return Machine(title, card_bytes, costs, _LINK_SHARE * card["peer_gb_s"] * 1e9)

@@ -94,8 +94,8 @@ def test_the_table_gives_the_slowdown_of_steps_taken_in_turn_and_calls_it_emulat
 def test_every_large_op_and_copies_both_ways_are_recorded(troubled):
     costs, step = troubled.costs, troubled.costs["steps"]["selftest-small"]
     assert costs["card"]["emulated"] and costs["card"]["versions"]["tensorflow"]
-    assert sum(op["count"] for op in step["ops"].values()) == step["large_ops"] > 5 * len(step["ops"])
-    assert list(costs["to_host_seconds"]) == list(costs["to_card_seconds"]) == [str(4096 * 4**n) for n in range(6)]
+    assert sum(op["count"] for op in step["ops"].values()) > max(step["kernels"] / 2, 5 * len(step["ops"]))
+    assert costs["link"]["source"] == "measured" and not costs["roofline"]["overlaps"]
     assert [row["how"] for row in step["measured"]] == ["stock", "mtflms"]
 
 

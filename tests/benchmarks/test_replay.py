@@ -12,7 +12,7 @@ each_recording = pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: pa
 
 
 def smallest_step(recording):
-    return min(recording["steps"].items(), key=lambda item: item[1]["large_ops"])
+    return min(recording["steps"].items(), key=lambda item: item[1]["kernels"])
 
 
 def replay_all():
@@ -24,9 +24,10 @@ def replay_all():
         workload, _ = smallest_step(recording)
         slow_ops, slow_link, stale = (copy.deepcopy(recording) for _ in range(3))
         for op in slow_ops["steps"][workload]["ops"].values():
-            op["seconds"] *= 2
-        for way in ("to_host_seconds", "to_card_seconds"):
-            slow_link[way] = {size: 100 * seconds for size, seconds in recording[way].items()}
+            op["host_seconds"] *= 2
+            op["card_seconds"] *= 2
+        for way in ("to_host", "to_card"):
+            slow_link["link"][f"{way}_bytes_per_second"] /= 100
         stale["steps"][workload]["ops"] = {}
         own = replay.Replay(recording, workload)
         roomy = own.plan(1 << 40)
@@ -59,7 +60,7 @@ def test_a_recording_is_named_emulated_if_it_is():
 @each_recording
 def test_the_predicted_step_is_made_of_the_recorded_op_times(path, replayed):
     _, step = smallest_step(json.loads(path.read_text()))
-    recorded_seconds = sum(op["count"] * op["seconds"] for op in step["ops"].values())
+    recorded_seconds = sum(op["count"] * op["card_seconds"] for op in step["ops"].values())
     plans = replayed[path.stem]
     assert plans["slow ops"]["seconds"] - plans["roomy"]["seconds"] == pytest.approx(recorded_seconds, rel=0.1)
 
@@ -74,8 +75,7 @@ def test_half_the_memory_gets_a_plan_that_fits(path, replayed):
 
 @each_recording
 def test_a_plan_that_swaps_pays_the_recorded_copy_times(path, replayed):
-    copies = json.loads(path.read_text())["to_host_seconds"]
-    least_seconds_a_byte = min(seconds / int(size) for size, seconds in copies.items())
+    least_seconds_a_byte = 1 / json.loads(path.read_text())["link"]["to_host_bytes_per_second"]
     usual, slow = replayed[path.stem]["swapping"], replayed[path.stem]["slow link"]
     assert slow["seconds"] >= 100 * least_seconds_a_byte * slow["to_host_bytes"] > 0
     assert slow["seconds"] > usual["seconds"]

@@ -26,7 +26,7 @@ def rebuilt(damage):
     (card,) = cards.open_cards("", config)
     contents = {
         "roofline": json.dumps(dict.fromkeys(("launch", "glance", *probes.KINDS), 1e-12)),
-        "link-1": json.dumps({"to_host": 1e9, "to_card": 1e9}),
+        "link-1": json.dumps({"to_host": 1e9, "to_card": 1e9, "latency": 1e-5}),
     }
     with mock.patch.object(calibration, "cache_dir", Path.cwd):
         paths = {name: calibration._path(name, card) for name in contents}

@@ -133,7 +133,15 @@ def work_of(
     kind = _KINDS.get(node.op, "elementwise")
     if len(inputs) == 2 and kind in ("elementwise", "compare") and any(1 < size < elements for size in sizes):
         kind = "broadcast"
-    return Work(kind, max([elements, *sizes]) if kind == "softmax" else elements, touched), ()
+    work = Work(kind, max([elements, *sizes]) if kind == "softmax" else elements, touched)
+    return work, () if backend == "eigen" else _on_a_real_card(node.op, inputs)
+
+
+def _on_a_real_card(op_type: str, inputs: Sequence[Operand]) -> tuple[int, ...]:
+    """The temporaries of kernels that need none on a CPU. `python -m benchmarks.temporaries` measures them."""
+    if op_type in ("Softmax", "LogSoftmax"):  # Each row's greatest and its sum get a whole row.
+        return inputs[0].bytes, max(inputs[0].bytes, 4 * inputs[0].elements)
+    return ()
 
 
 _Facts = tuple[str, float, int, tuple[int, ...]]  # Kind, amount, transposed bytes, temporaries.
@@ -172,6 +180,9 @@ def _einsum(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -
         for term, operand, free in zip(terms, inputs, frees, strict=True)
         if list(term) not in (batch + free + contracted, batch + contracted + free)
     ]
+    for term, operand, free in zip(terms, inputs, frees, strict=True):  # What only one operand has is summed first.
+        if (summed := math.prod(size[label] for label in set(term) - {*batch, *free, *contracted})) > 1:
+            copies.append(operand.bytes // summed)
     if list(result) != batch + [label for free in frees for label in free]:
         copies.append(outputs[0].bytes)
     kind = "batch_matmul" if math.prod(size[label] for label in batch) > 1 else "matmul"

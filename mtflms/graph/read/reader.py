@@ -17,6 +17,7 @@ from mtflms.graph.kernels import gpu_kernel
 from mtflms.graph.nodes import Node, Shape, behind, port, producer
 from mtflms.graph.op_types import GIVERS, MERGES, TAKERS, has_effect, is_collective, is_pure, written_inputs
 from mtflms.graph.placer import card_named
+from mtflms.graph.read.calls import MOST_VALUES, Calls
 from mtflms.graph.read.convolutions import Backend
 from mtflms.graph.read.op_costs import Operand, overwritten_inputs, viewed_input, work_of
 from mtflms.graph.read.shapes import OPAQUE_TYPES, Specs
@@ -70,6 +71,7 @@ class Context:
     resize: Callable[[Shape], Shape] | None = None  # Reads the step as if it had other sizes.
     unsized: list[str] = field(default_factory=list)
     copying: frozenset[str] = frozenset()  # Types of op that write over an input elsewhere, but not on these cards.
+    calls: Calls = field(default_factory=Calls)
 
     def card_of(self, node: Node) -> int:
         card = card_named(node.device, self.cards)
@@ -137,7 +139,7 @@ class Builder:
             context.unsized += [tensor] * (card != HOST)
             return Operand((elements,), elements * dtype.size, is_measured=True)
         values: Shape = ()
-        is_small = dtype.is_integer and math.prod(shape) <= 8
+        is_small = dtype.is_integer and math.prod(shape) <= MOST_VALUES
         if is_small and (source := nodes[producer(behind(nodes, tensor, "Identity", "Enter"))]).op == "Const":
             values = tuple(tf.make_ndarray(source.attrs["value"].tensor).reshape(-1).tolist())
         return Operand(shape, math.prod(shape) * dtype.size, values)
@@ -205,6 +207,8 @@ class Builder:
             viewed = 0
         fields = self._fields(node, card, viewed is not None)
         work, scratch = work_of(node, operands, outputs, context.backend) if viewed is None or writes else (Work(), ())
+        if card != HOST and work.kind != "free" and not context.resize:
+            work = work._replace(call=context.calls.name_of(node, operands, outputs, sum(scratch)))
         scratch += (operands[1].bytes,) if writes and context.is_a_copy(node) else ()
         if viewed is not None and specs[0].dtype in (tf.resource, tf.variant):  # It stands for the same buffer.
             cards, outputs = [self.tensors[inputs[viewed]].card] * len(cards), [operands[viewed]] * len(cards)
