@@ -26,9 +26,11 @@ from mtflms.planner.costs import Cost, Roofline
 
 _RUNS = 3  # After one in which kernels are compiled and tune themselves.
 _LONG_ENOUGH_SECONDS = 1.5e-3  # For an op's repeats, against the 0.1 ms by which the end of a copy is noticed late.
-_MOST_REPEATS = 12
+_FEWEST_REPEATS, _MOST_REPEATS = 5, 20
+_SLIGHT = 0.1  # A kernel of this share of its launch needs no more than the fewest.
 _MOST_FAILURES = 8
-_KEEPS_UP = 1.25  # A card that ends within this many times its launches has only waited for them.
+_BEHIND_SECONDS = 1e-4  # A card that ends sooner after the last launch has kept up, and shows only a limit.
+_LEAST_SECONDS = 1e-6
 _DRAWS = names("RandomUniform RandomStandardNormal TruncatedNormal")
 _INDICES = ("indices", "segment_ids", "labels")
 
@@ -79,7 +81,9 @@ def _measure(
     with probes.scratch_session(*session) as own, tf.device(card.name):
         chain, rows = _Chain(waits=roofline.overlaps), {}
         for number, (name, call) in enumerate(calls.items()):
-            repeats = min(_MOST_REPEATS, math.ceil(_LONG_ENOUGH_SECONDS / max(*guesses[name], 1e-9)))
+            repeats = min(_MOST_REPEATS, 1 + math.ceil(_LONG_ENOUGH_SECONDS / max(guesses[name])))
+            if guesses[name].card_seconds < _SLIGHT * guesses[name].host_seconds:
+                repeats = _FEWEST_REPEATS
             with tf.name_scope(f"call_{number}/"):
                 if row := chain.add(call, repeats if roofline.overlaps else 1):
                     rows[name] = row
@@ -91,11 +95,11 @@ def _measure(
         traced = statistics.median(_launch(run, row) for run in runs)
         launch = kernel = max(traced - tracing, traced / 2)
         if roofline.overlaps:
-            latency = min(_seconds(run[tiny.after]) for run in runs)
-            whole = min(_seconds(run[row.after], since=run[row.repeats[0]]) for run in runs)
-            kernel = (whole - latency) / len(row.repeats)
-            if kernel < _KEEPS_UP * traced:
-                kernel = min(guesses[name].card_seconds, launch)
+            latency = statistics.median(_seconds(run[tiny.after]) for run in runs)
+            whole = min(_seconds(run[row.after], since=run[row.repeats[0]]) for run in runs) - latency - traced
+            kernel = max(whole / len(row.repeats), _LEAST_SECONDS)
+            if min(_seconds(run[row.after]) for run in runs) < latency + _BEHIND_SECONDS:
+                kernel = min(kernel, max(guesses[name].card_seconds, _LEAST_SECONDS))
         costs[name] = Cost(launch, kernel)
     return costs
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from mtflms.graph.nodes import Node, Shape
 from mtflms.graph.op_types import ALIASES, VARIABLES, is_product, names, unfused
 from mtflms.graph.read.convolutions import Backend, Convolution, product_temporaries, temporaries
+from mtflms.graph.read.gpu_temporaries import on_a_real_card
 from mtflms.planner.program import Work
 
 
@@ -111,6 +112,13 @@ def work_of(
     node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand], backend: Backend = "unknown"
 ) -> tuple[Work, tuple[int, ...]]:
     """Returns the op's work, and the sizes of its kernel's temporaries."""
+    work, scratch = _work_of(node, inputs, outputs, backend)
+    return work, scratch if backend == "eigen" else max(scratch, on_a_real_card(node, inputs, outputs), key=sum)
+
+
+def _work_of(
+    node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand], backend: Backend
+) -> tuple[Work, tuple[int, ...]]:
     node = node._replace(op=unfused(node.op))
     if node.op in _SHAPE_ONLY:
         return Work(), ()
@@ -133,15 +141,7 @@ def work_of(
     kind = _KINDS.get(node.op, "elementwise")
     if len(inputs) == 2 and kind in ("elementwise", "compare") and any(1 < size < elements for size in sizes):
         kind = "broadcast"
-    work = Work(kind, max([elements, *sizes]) if kind == "softmax" else elements, touched)
-    return work, () if backend == "eigen" else _on_a_real_card(node.op, inputs)
-
-
-def _on_a_real_card(op_type: str, inputs: Sequence[Operand]) -> tuple[int, ...]:
-    """The temporaries of kernels that need none on a CPU. `python -m benchmarks.temporaries` measures them."""
-    if op_type in ("Softmax", "LogSoftmax"):  # Each row's greatest and its sum get a whole row.
-        return inputs[0].bytes, max(inputs[0].bytes, 4 * inputs[0].elements)
-    return ()
+    return Work(kind, max([elements, *sizes]) if kind == "softmax" else elements, touched), ()
 
 
 _Facts = tuple[str, float, int, tuple[int, ...]]  # Kind, amount, transposed bytes, temporaries.
