@@ -53,8 +53,9 @@ def headroom(timeline: Timeline, card_bytes: int, requests: float = HEADROOM_REQ
     largest = np.array([size[step.makes[0]] if step.makes else 0 for step in timeline.steps])
     ascending = np.sort(largest)
     common = ascending[np.searchsorted(np.cumsum(ascending), _COMMON_SHARE * ascending.sum())]
-    spare = np.maximum(largest // 2, int(requests * common))
-    spare += int(_HEADROOM_SHARE * (card_bytes - timeline.fixed_bytes))
+    share = min(1.0, requests / HEADROOM_REQUESTS)
+    spare = np.maximum((share * largest / 2).astype(np.int64), int(requests * common))
+    spare += int(share * _HEADROOM_SHARE * (card_bytes - timeline.fixed_bytes))
     # No hole that tensors leave can hold a workspace that dwarfs them all, so its room stays clear for the whole step.
     pieces = np.array([max(step.scratch, default=0) for step in timeline.steps])
     return spare + pieces.max() - pieces if pieces.max() > 2 * largest.max() else spare

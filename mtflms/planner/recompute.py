@@ -27,7 +27,7 @@ class Cuts:
     def __init__(self, timeline: Timeline, split: int, allowed: bool = True) -> None:
         self.timeline, self.split = timeline, split
         steps, size = timeline.steps, timeline.size
-        clock = np.cumsum([step.seconds for step in steps])
+        clock = timeline.clock[1:]
         self.maker = {buffer: index for index, step in enumerate(steps[: split + 1]) for buffer in step.makes}
         needed_at: dict[int, int] = {}
         for index in range(len(steps) - 1, split, -1):

@@ -141,7 +141,7 @@ def _evict(gaps: Gaps, usage: np.ndarray, limit: np.ndarray, clock: np.ndarray, 
     out_seconds = costs.to_host_seconds(0) + size / costs.link.to_host_bytes_per_second
     in_seconds = costs.to_card_seconds(0) + size / costs.link.to_card_bytes_per_second
     out_seconds[[gap.made == NONE or (gap.buffer, gap.made) in gaps.stores for gap in useful]] = 0
-    is_open = np.ones(len(useful), dtype=bool)
+    due, is_open = gaps.timeline.due, np.ones(len(useful), dtype=bool)
     chosen: list[int] = []
     excess = usage - limit
     while excess[worst := int(np.argmax(excess))] > 0:
@@ -149,7 +149,7 @@ def _evict(gaps: Gaps, usage: np.ndarray, limit: np.ndarray, clock: np.ndarray, 
         if len(chosen) % 8 == 0:
             over = np.concatenate([[0], np.cumsum(excess > 0)])
         relieved = np.minimum(size[options], excess[worst]) * (over[back[options]] - over[left[options] + 1])
-        stall = np.maximum(0, out_seconds[options] - (clock[worst] - clock[made[options] + 1]).clip(0))
+        stall = np.maximum(0, out_seconds[options] - (due[worst] - clock[made[options] + 1]).clip(0))
         stall += np.maximum(0, in_seconds[options] - (clock[back[options]] - clock[worst + 1]))
         waits = (clock[back[options]] - clock[left[options]]) / (clock[-1] or 1)
         cost = out_seconds[options] + in_seconds[options] + _STALL_WEIGHT * stall
@@ -169,14 +169,14 @@ def _evict(gaps: Gaps, usage: np.ndarray, limit: np.ndarray, clock: np.ndarray, 
     return evicted
 
 
-def _load_times(loads: list[_Gap], size: dict[int, int], clock: np.ndarray, costs: Costs) -> list[float]:
+def _load_times(loads: list[_Gap], timeline: Timeline, costs: Costs) -> list[float]:
     """When each load should start, if all are to be in time on a link that takes them in turn."""
-    times = [0.0] * len(loads)
+    size, times = timeline.size, [0.0] * len(loads)
     free_until = float("inf")
     for index in reversed(range(len(loads))):
         seconds = _CAUTION * costs.to_card_seconds(size[loads[index].buffer])
-        free_until = min(free_until, clock[loads[index].back]) - seconds
-        times[index] = float(free_until - seconds - 0.01 * clock[-1])
+        free_until = min(free_until, timeline.due[loads[index].back]) - seconds
+        times[index] = float(free_until - seconds - 0.01 * timeline.seconds)
     return times
 
 
@@ -187,7 +187,7 @@ def _place_copies(
     timeline = gaps.timeline
     size, times = dict(timeline.size), clock.tolist()
     due = sorted(evicted + gaps.first_loads, key=lambda gap: (gap.back, gap.buffer))
-    start_times = _load_times(due, size, clock, costs)
+    start_times = _load_times(due, timeline, costs)
     leaving = defaultdict(list)
     for gap in evicted:
         leaving[gap.left + 1].append((gap.buffer, gap.made))

@@ -69,11 +69,26 @@ class Timeline:
     nursery: Nursery = field(default_factory=Nursery)
 
     @cached_property
+    def is_replayed_exactly(self) -> bool:
+        """Whether its requests come in one order, with no branch, loop or other card to change it."""
+        return not (self.is_irregular or self.gated or any(step.is_loop or step.waits for step in self.steps))
+
+    @cached_property
     def clock(self) -> np.ndarray:
         """With no copies, when each step starts on the card, and when the last ends."""
-        seconds, host_idle, card_idle = np.array([(s.seconds, s.host_idle, s.card_idle) for s in self.steps]).T
-        host, card = (np.concatenate([[0.0], np.cumsum(seconds - idle)]) for idle in (host_idle, card_idle))
+        host, card = self._busy
         return card + np.maximum.accumulate(host - card)
+
+    @cached_property
+    def due(self) -> np.ndarray:
+        """The latest that the host may come to each step, if the last is to end in time. See Note [Two clocks]."""
+        host, card = self._busy
+        return host + self.seconds - card[-1] - np.maximum.accumulate((host - card)[::-1])[::-1]
+
+    @cached_property
+    def _busy(self) -> tuple[np.ndarray, np.ndarray]:
+        seconds, host_idle, card_idle = np.array([(s.seconds, s.host_idle, s.card_idle) for s in self.steps]).T
+        return np.cumsum([0.0, *(seconds - host_idle)]), np.cumsum([0.0, *(seconds - card_idle)])
 
     @property
     def seconds(self) -> float:

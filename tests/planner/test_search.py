@@ -8,7 +8,7 @@ import statistics
 import numpy as np
 import pytest
 
-from mtflms.planner import allocator
+from mtflms.planner import allocator, search
 from mtflms.planner.bound import lower_bound
 from mtflms.planner.program import NONE
 from mtflms.planner.search import Room, best_schedule, leanest_schedule
@@ -47,12 +47,16 @@ def problem(seed, layers=5):
 
 @functools.cache
 def factor(seed):
-    """The solver leaves the planner's headroom free too, but need not pass the replay of the allocator."""
+    """The solver leaves the planner's least headroom free too, but need not pass the replay of the allocator."""
     timeline, room = problem(seed)
     exact = fastest_seconds(
         timeline,
         room,
-        lambda own, least: np.clip(room.card_bytes - allocator.headroom(own, room.card_bytes), least, room.card_bytes),
+        lambda own, least: np.clip(
+            room.card_bytes - allocator.headroom(own, room.card_bytes, search._LESS_HEADROOM[-1]),
+            least,
+            room.card_bytes,
+        ),
     )
     schedule = best_schedule(timeline, room)
     assert schedule.usage.max() <= room.card_bytes
@@ -66,6 +70,30 @@ def test_the_planner_is_near_the_best_schedule(seed):
 
 def test_the_planner_is_nearer_on_average():
     assert statistics.mean(map(factor, SEEDS)) <= MEAN_FACTOR
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_more_card_or_a_faster_link_costs_no_more_than_the_price_of_safety(seed):
+    """The search gives up to 1% for headroom and a little for a plan that survives error, so it is not strict."""
+    timeline = problem(seed, layers=8)[0]
+    least, most = allocator.needed_bytes(leanest_schedule(timeline, costs()), 0), 1.3 * Gaps(timeline).usage.max()
+    links, cards = list(map(costs, (5e8, 1e9, 5e9, 5e10))), np.linspace(least, most, 5).astype(int).tolist()
+    seconds = np.array([[simulate(best_schedule(timeline, Room(n, own)), own).seconds for own in links] for n in cards])
+    assert all((seconds <= 1.03 * np.minimum.accumulate(seconds, axis)).all() for axis in (0, 1))
+
+
+def test_a_swap_that_gains_little_and_risks_much_gives_way_to_a_repeat():
+    """The copy is just hidden, and repeating its maker adds 1%. On a slower link the step would take twice as long."""
+    steps = [
+        Step(0, makes=(0,), seconds=0.02, repeatable=True),
+        Step(1, seconds=1.0),
+        Step(2, workspace_bytes=100 * MIB),
+        Step(3, seconds=1.0),
+        Step(4, reads=(0,)),
+    ]
+    timeline = Timeline([Step(NONE), *steps, Step(NONE)], {0: 4 * MIB}, 0, frozenset({0}))
+    risky, safe = (best_schedule(timeline, Room(103 * MIB, costs(speed))) for speed in (4.1 * MIB, 41 * MIB))
+    assert (len(risky.sends), len(safe.sends)) == (0, 1)
 
 
 @functools.cache

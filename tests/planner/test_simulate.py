@@ -1,5 +1,7 @@
 """Schedules whose times are worked out by hand. A byte takes a second to go out, and half of one to come back."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -43,12 +45,48 @@ def test_a_load_waits_for_the_fence_of_its_step():
 
 def test_a_hidden_copy_still_costs_its_launch_and_its_memory_traffic():
     costs = Costs(Roofline(0.125, {"stream": 0.25}), LINK)
-    assert simulate(schedule([Send(0, 1, 8)]), costs).seconds == 10 + 0.125 + 2 * 0.25
+    assert simulate(schedule([Send(0, 1, 8)]), costs).seconds == 10 + 3 * 0.125 + 2 * 0.25
+
+
+def two_clocks(times, loads=()):
+    """Each of `times` is an op's on the host, and on the card."""
+    steps = [
+        Step(op, seconds=max(h, c), host_idle=max(0, c - h), card_idle=max(0, h - c)) for op, (h, c) in enumerate(times)
+    ]
+    return Schedule(
+        Timeline([Step(NONE), *steps, Step(NONE)], {0: 2}, 0, frozenset({0})), (), tuple(loads), np.zeros(1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("times", "loads", "seconds"),
+    [
+        pytest.param([(1, 9), (4, 1), (4, 1)], [], 11, id="launches hide behind an earlier kernel"),
+        pytest.param([(4, 1), (4, 1), (1, 9)], [], 17, id="but not behind a later one"),
+        pytest.param(
+            [(1, 9), (4, 1), (4, 1)], [Load(0, 2, 2)], 18, id="a load waits for the card, and the host for it"
+        ),
+        pytest.param([(1, 9), (4, 1), (4, 1)], [Load(0, 1, 2)], 11, id="unless it starts first"),
+    ],
+)
+def test_a_real_card_works_while_the_host_launches(times, loads, seconds):
+    assert simulate(two_clocks(times, loads), COSTS).seconds == seconds
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_op_may_be_launched_as_late_as_it_is_due_and_no_later(seed):
+    chance = random.Random(seed)
+    times = [(chance.randint(1, 9), chance.randint(1, 9)) for _ in range(8)]
+    timeline, at = two_clocks(times).timeline, chance.randrange(8)
+    assert simulate(two_clocks(times), COSTS).seconds == timeline.seconds
+    spare = timeline.due[1 + at] - sum(host for host, _ in times[:at])
+    on_time, late = (two_clocks([*times[:at], (spare + more, 0), *times[at:]]).timeline.seconds for more in (0, 1))
+    assert (on_time, late) == (timeline.seconds, timeline.seconds + 1)
 
 
 @pytest.mark.parametrize(
     ("work", "seconds"),
-    [(Work(), 0), (Work("matmul", 10, 1), 21), (Work("matmul", 1, 10), 31), (Work("elementwise", 9, 1, 2), 14)],
+    [(Work(), 0.2), (Work("matmul", 10, 1), 21), (Work("matmul", 1, 10), 31), (Work("elementwise", 9, 1, 2), 14)],
 )
 def test_an_op_takes_the_longer_of_its_arithmetic_and_its_traffic(work, seconds):
     assert Roofline(1.0, {"matmul": 2.0, "stream": 3.0, "transpose": 5.0}).seconds(work) == seconds
