@@ -27,7 +27,6 @@ from mtflms.launcher.software_cards import SoftwareCards
 from mtflms.units import MIB
 
 _WARM_UP_STEPS, _COMPARED_STEPS = 2, 5
-_ENOUGH_ROUNDS, _PRECISE_ENOUGH = 12, 0.03
 _CONTEXT_MIB = 800  # What the driver and cuBLAS take for each process, beside TensorFlow's pool.
 _ENDING_SECONDS = 4
 # Shares of the whole time: after which a stage counts as hung, or a step does, and for which a row adds rounds.
@@ -146,7 +145,8 @@ class Schedule:
             rounds.append((await self._step(index), theirs))
             if slowdown := paired.slowdown(rounds):
                 self._results.write()
-                if time.monotonic() > end or (len(rounds) >= _ENOUGH_ROUNDS and slowdown.is_within(_PRECISE_ENOUGH)):
+                is_precise = len(rounds) >= paired.ENOUGH_ROUNDS and slowdown.is_within(paired.PRECISE_ENOUGH)
+                if is_precise or time.monotonic() > end:
                     return
 
     async def _step(self, index: int) -> float:

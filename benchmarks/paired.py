@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 FEWEST_ROUNDS = 5  # With fewer, even the least and the greatest ratio hold the median less than nine times in ten.
+ENOUGH_ROUNDS, PRECISE_ENOUGH = 12, 0.03
 
 
 class Slowdown(NamedTuple):

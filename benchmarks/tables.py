@@ -14,15 +14,27 @@ import tensorflow.compat.v1 as tf
 
 import mtflms
 from benchmarks import commands, endurance, plot, workloads
+from benchmarks.paired import Slowdown
 from benchmarks.trial import COMPARED_STEPS, LARGE_MIB, LINKS, Trial, cards_of, race
 from benchmarks.workloads import MINI, NAMED, Workload
 from mtflms import softgpu
 from mtflms.planner import fit
+from mtflms.report import phrases
 from mtflms.units import MIB
 
 TABLES = ("frontier", "fits", "shapes", "state", "whole", "large", "flat", "kills", "growth")
 Rows = list[list[str]]
-_RUN = ["card", "link", "slowdown", "predicted", "lower bound", "time: predicted / measured", "peak", "predicted peak"]
+_PEER_ROUNDS = 7
+_RUN = [
+    "card",
+    "link",
+    "slowdown (90% interval)",
+    "predicted",
+    "lower bound",
+    "time: predicted / measured",
+    "peak",
+    "predicted peak",
+]
 _RUN += ["to host", "recomputed", "same results"]
 
 
@@ -38,57 +50,51 @@ def _stock(workload: Workload) -> Trial:
     return Trial(workload, cards_of(LARGE_MIB, workload.cards))
 
 
-def _ours(stock: Trial, card_mib: int, link: str, timed_steps: int = 3, **settings: Any) -> tuple[Trial, float | None]:
+def _ours(stock: Trial, card_mib: int, link: str) -> tuple[Trial, Slowdown | None]:
     speed = stock.link(link) if link in LINKS else 0
-    trial = Trial(stock.workload, cards_of(card_mib, stock.workload.cards), speed, mtflms.SwapConfig(**settings))
-    slowdown = race(trial, stock, timed_steps)
-    print(f"  {card_mib} MiB, {link} link{', swap only' * bool(settings)}: {slowdown or 0:.2f} (emulated)", flush=True)
-    return trial, slowdown
+    trial = Trial(stock.workload, cards_of(card_mib, stock.workload.cards), speed, mtflms.SwapConfig())
+    return trial, race(trial, stock)
 
 
-def _row(stock: Trial, trial: Trial, link: str, slowdown: float | None) -> list[str]:
+def _row(stock: Trial, trial: Trial, link: str, slowdown: Slowdown | None) -> list[str]:
+    """The predictions are those made before the first step."""
     row = [" x ".join([str(len(trial.cards.indices))] * (len(trial.cards.indices) > 1) + [str(trial.cards.mib)]), link]
     if slowdown is None:
         return [*row, "**fails**", *[""] * (len(_RUN) - 3)]
-    device = trial.report.devices[0]
-    timing = device.timing
+    device, timing = trial.report.devices[0], phrases.whole_step(trial.report.devices)
     ratios = (
-        slowdown,
         timing.predicted_seconds / timing.unswapped_seconds,
         timing.lower_bound_seconds / timing.unswapped_seconds,
+        timing.predicted_seconds / trial.step_seconds,
     )
     sizes = (trial.peak_bytes, device.predicted_peak_bytes, device.to_host_bytes, device.recomputed_bytes)
-    row += [f"{ratio:.2f}" for ratio in (*ratios, timing.predicted_seconds / trial.fastest_seconds)]
-    return [*row, *map(_mib, sizes), _yes(trial.same_results(stock))]
+    row += [str(slowdown), *(f"{ratio:.2f}" for ratio in ratios), *map(_mib, sizes), _yes(trial.same_results(stock))]
+    print(f"  {', '.join(row)}", flush=True)
+    return row
 
 
 def frontier() -> Rows:
-    """Every contender on t5-mini, over the cards and the links."""
+    """t5-mini over the cards and the links, beside the two ways that stock has."""
     rows, points = [], {}
     with _stock(MINI) as stock:
         stock.step(COMPARED_STEPS)
         for card_mib in (600, 250, 160, 110):
             cards = cards_of(card_mib)
-            grappler = race(Trial(MINI, cards, stock.link("fast"), grappler_swaps=True), stock, 3)
-            recomputing = race(Trial(MINI.but(recompute_grads=True), cards), stock, 3)
+            peers = {
+                "recompute_grads": race(Trial(MINI.but(recompute_grads=True), cards), stock, _PEER_ROUNDS),
+                "Grappler's swapping": race(
+                    Trial(MINI, cards, stock.link("fast"), grappler_swaps=True), stock, _PEER_ROUNDS
+                ),
+            }
             for link in LINKS:
-                trial, joint = _ours(stock, card_mib, link, 4)
-                moves = joint is None or trial.report.action == "rewritten"  # If not, swapping alone is the same plan.
-                swap_only = (
-                    _ours(stock, card_mib, link, 1 if link == "slow" else 2, recompute=False)[1] if moves else joint
-                )
-                peers = {"swap only": swap_only, "recompute_grads": recomputing, "Grappler's swapping": grappler}
-                points[card_mib, link] = {"mtflms": joint, **peers}
-                planning = f"{trial.report.planning_seconds:.1f}" if trial.report else ""
+                trial, own = _ours(stock, card_mib, link)
+                found = {"mtflms": own, **peers}
+                points[card_mib, link] = {name: slowdown and slowdown.median for name, slowdown in found.items()}
                 rows.append(
-                    [
-                        *_row(stock, trial, link, joint),
-                        planning,
-                        *(f"{x:.2f}" if x else "fails" for x in peers.values()),
-                    ]
+                    [*_row(stock, trial, link, own), *(f"{x.median:.2f}" if x else "fails" for x in peers.values())]
                 )
     plot.write(points, stock.peak_bytes / MIB, Path(__file__).parent.parent / "docs" / "images" / "slowdown.svg")
-    return [[*_RUN, "planning, s", "swap only", "`recompute_grads`", "Grappler's swapping"], *rows]
+    return [[*_RUN, "`recompute_grads`", "Grappler's swapping"], *rows]
 
 
 def _races(cases: dict[str, list[tuple[int | None, str]]]) -> Rows:
@@ -105,7 +111,8 @@ def _races(cases: dict[str, list[tuple[int | None, str]]]) -> Rows:
 
 
 def fits() -> Rows:
-    return _races({"t5-mini": [(160, "no limit")], "t5-mini-loop": [(180, "fast")], "t5-mini-2gpu": [(120, "fast")]})
+    cards = {"t5-mini-loop": 180, "t5-mini-2gpu": 120, "t5-mini-bfloat16": 50}
+    return _races({name: [(card_mib, "fast")] for name, card_mib in cards.items()})
 
 
 def shapes() -> Rows:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import statistics
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -14,7 +16,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 import mtflms
-from benchmarks import workloads
+from benchmarks import paired, workloads
 from benchmarks.run import CARD_MIB
 from benchmarks.workloads import Workload
 from mtflms import softgpu
@@ -23,6 +25,7 @@ from mtflms.devices.options import with_exact_chunks
 LARGE_MIB = 6000
 WARM_UP_STEPS = 2
 COMPARED_STEPS = 5
+_MOST_ROUNDS = 40
 LINKS = {"fast": 0.25, "PCIe": 1.5, "slow": 5.0}  # The time to copy the activations once, over the stock step's.
 
 
@@ -75,13 +78,13 @@ _unopened = itertools.count()
 
 
 @functools.cache
-def _cards_of(mib: int, count: int) -> Cards:
+def _cards_of(mib: int, count: int, user: int) -> Cards:
     return Cards(tuple(itertools.islice(_unopened, count)), mib)
 
 
-def cards_of(mib: int, count: int = 1) -> Cards:
-    """A card keeps the size with which it is first opened, so each size gets cards of its own."""
-    return _cards_of(mib, count)
+def cards_of(mib: int, count: int = 1, user: int = 0) -> Cards:
+    """A card keeps the size with which it is first opened, so each size gets cards of its own, as does each `user`."""
+    return _cards_of(mib, count, user)
 
 
 @dataclass
@@ -93,6 +96,7 @@ class Trial:
     link_mbps: float = 0
     swap: Any = None
     grappler_swaps: bool = False
+    planning: contextlib.AbstractContextManager[None] = field(default_factory=contextlib.nullcontext)
     losses: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     peak_bytes: int = 0
@@ -111,7 +115,8 @@ class Trial:
         self._fetches, config = [train_op, loss], self.cards.config()
         softgpu.set_link_speed(self.link_mbps)
         if self.swap:
-            self.report = mtflms.rewrite(self._fetches, self.swap, session_config=config)
+            with self.planning:
+                self.report = mtflms.rewrite(self._fetches, self.swap, session_config=config)
         else:
             make_reference(train_op)
             if not self.grappler_swaps:
@@ -141,25 +146,30 @@ class Trial:
         return self
 
     @property
-    def fastest_seconds(self) -> float:
-        return min(self.seconds[WARM_UP_STEPS:])
+    def step_seconds(self) -> float:
+        return statistics.median(self.seconds[WARM_UP_STEPS:])
 
     def link(self, name: str) -> float:
         """For a stock Trial: the speed, in MB/s, of one of LINKS."""
-        return (self.peak_bytes - self.resident_bytes) / (LINKS[name] * self.fastest_seconds) / 1e6
+        return (self.peak_bytes - self.resident_bytes) / (LINKS[name] * self.step_seconds) / 1e6
 
     def same_results(self, stock: Trial) -> bool:
         return bool(np.allclose(self.losses[:COMPARED_STEPS], stock.losses[:COMPARED_STEPS], rtol=1e-4, atol=0))
 
 
-def race(contender: Trial, stock: Trial, timed_steps: int = 4) -> float | None:
-    """Returns the slowdown, from steps taken in turn with a warm stock Trial's; None if it runs out of memory."""
+def race(
+    contender: Trial, stock: Trial, most_rounds: int = _MOST_ROUNDS, warm_up_steps: int = WARM_UP_STEPS
+) -> paired.Slowdown | None:
+    """From steps taken in turn with a warm stock Trial's, until it is precise. None if it runs out of memory."""
+    rounds: list[tuple[float, float]] = []
     try:
         with contender:
-            contender.step(WARM_UP_STEPS)
-            for _ in range(timed_steps):
-                contender.step()
-                stock.step()
+            contender.step(warm_up_steps)
+            while True:
+                rounds.append((contender.step().seconds[-1], stock.step().seconds[-1]))
+                found = paired.slowdown(rounds)
+                is_precise = found and len(rounds) >= paired.ENOUGH_ROUNDS and found.is_within(paired.PRECISE_ENOUGH)
+                if is_precise or (found and len(rounds) >= most_rounds):
+                    return found
     except (tf.errors.ResourceExhaustedError, tf.errors.InternalError, mtflms.DoesNotFitError):
         return None
-    return contender.fastest_seconds / min(stock.seconds[-timed_steps:])

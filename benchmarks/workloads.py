@@ -51,6 +51,7 @@ NAMED = {
     "t5-mini": MINI,
     "t5-mini-loop": MINI.but(batch=24, microbatches=12),
     "t5-mini-2gpu": MINI.but(mesh="model:2"),
+    "t5-mini-bfloat16": MINI.but(batch=2, dtype="bfloat16"),
     "t5-wide-adam": MINI.but(d_model=768, d_ff=3072, heads=12, adam=True, batch=1, inputs=128, targets=32),
     "t5-small": Workload(layers=6, d_model=512, d_ff=2048, heads=8, vocabulary=32128, batch=4, inputs=512, targets=128),
     "gated-deep": Workload(

@@ -26,7 +26,7 @@ _COARSE_PRICES = 7
 _REFINEMENTS, _MORE_REFINEMENTS = 3, 5
 _WORTH_MORE_SEARCH = 1.03
 _MORE_SEARCH_STEPS = 15_000  # In all further sweeps together.
-_REPAIRS, _DEAR_REPAIRS = 10, 1.05
+_REPAIRS = 10
 _WIDENINGS, _WIDENING = 6, 1.5
 _REPAIRED_CANDIDATES = 12
 _SAFER_HEADROOM, _LESS_HEADROOM, _NO_HEADROOM = (2.5, 2.0), (1.0, 0.6), 0.0
@@ -96,16 +96,6 @@ def best_schedule(timeline: Timeline, room: Room) -> Schedule:
 
 
 def _replayed(gaps: Gaps, room: Room) -> Schedule | None:
-    """Repairs can undo much of a search. One for a slower link lays memory out differently, and may need none."""
-    best, hoped = _searched(gaps, room)
-    if best and best.score[1] > _DEAR_REPAIRS * hoped:
-        other, _ = _searched(gaps, replace(room, costs=replace(room.costs, link=room.costs.link.slower(2))))
-        best = min(best, _scored(other.gaps, other.schedule, room, other.requests), key=_SCORE) if other else best
-    return best.schedule if best else None
-
-
-def _searched(gaps: Gaps, room: Room) -> tuple[_Candidate | None, float]:
-    """Also returns the time that it had hoped for, before any repair."""
     timeline, plain = gaps.timeline, _score(gaps, room)
     assert plain is not None
     swaps = len(plain.schedule.sends) > len(plain.gaps.stores)
@@ -120,10 +110,10 @@ def _searched(gaps: Gaps, room: Room) -> tuple[_Candidate | None, float]:
             candidates += sweep.near_the_best(patience, amounts[-1])
         for close in dict.fromkeys(own.gaps for own in sorted(candidates, key=_SCORE)[:_CLOSE_PRICES]):
             candidates += filter(None, (_score(close, room, 0, own) for own in amounts[:-1]))
-    return _best_repaired(sorted(candidates, key=_SCORE), best, room), best.score[1]
+    return _best_repaired(sorted(candidates, key=_SCORE), best, room)
 
 
-def _best_repaired(candidates: list[_Candidate], usual: _Candidate, room: Room) -> _Candidate | None:
+def _best_repaired(candidates: list[_Candidate], usual: _Candidate, room: Room) -> Schedule | None:
     """A repair costs time, so they are tried until the next is no better as it is. `usual` is always among them."""
     best: _Candidate | None = None
     first = candidates[:_REPAIRED_CANDIDATES]
@@ -133,7 +123,7 @@ def _best_repaired(candidates: list[_Candidate], usual: _Candidate, room: Room) 
         repaired = _repaired(_with_room_to_spare(candidate, room), room)
         if repaired and (best is None or repaired.score < best.score):
             best = repaired
-    return best
+    return best.schedule if best else None
 
 
 def _with_room_to_spare(best: _Candidate, room: Room) -> _Candidate:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 import shlex
@@ -87,6 +88,16 @@ def kernels(timed_share: float) -> str:
     if not timed_share:
         return "from a roofline"
     return f"{timed_share:.0%} from times of the step's own ops, the rest from a roofline"
+
+
+def whole_step(devices: Iterable[Device]) -> Timing | None:
+    """That of the card that is expected to be last. Software cards share their cores, so their times add up."""
+    timed = [(device.timing, device.emulated) for device in devices if device.timing]
+    if not timed:
+        return None
+    last, is_emulated = max(timed, key=lambda own: own[0].predicted_seconds)
+    parts = ("unswapped_seconds", "predicted_seconds", "lower_bound_seconds", "recompute_seconds") * is_emulated
+    return dataclasses.replace(last, **{part: sum(getattr(own, part) for own, _ in timed) for part in parts})
 
 
 def where_the_time_goes(timing: Timing) -> str:

@@ -55,10 +55,10 @@ def print_measured(report: Report, new_findings: Iterable[Finding] = ()) -> None
 
 
 def print_step(report: Report, findings: Iterable[Finding] = ()) -> None:
-    """After a few steps: their time beside the prediction, for the card that is expected to be last."""
-    timed = [(device.timing, device) for device in report.devices if device.timing]
-    timing, device = max(timed, key=lambda pair: pair[0].predicted_seconds)
-    measured = f"a step takes {phrases.duration(timing.measured_seconds or 0)}{', emulated' * device.emulated}"
+    """After a few steps: their time beside the prediction."""
+    timing = phrases.whole_step(report.devices)
+    assert timing is not None and timing.measured_seconds is not None
+    measured = f"a step takes {phrases.duration(timing.measured_seconds)}{', emulated' * report.devices[0].emulated}"
     predicted = f" (predicted {phrases.duration(timing.predicted_seconds)}): {phrases.where_the_time_goes(timing)}"
     _print([[("mtflms: ", "bold"), (measured, ""), (predicted, "dim")], *_finding_lines(findings)])
 

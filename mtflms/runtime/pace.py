@@ -18,6 +18,7 @@ from mtflms.findings import Finding
 from mtflms.planner.costs import Costs
 from mtflms.planner.program import Program
 from mtflms.report import phrases, terminal
+from mtflms.report.model import Timing
 from mtflms.runtime import hardware
 from mtflms.runtime.plan import Plan, Question
 
@@ -69,7 +70,13 @@ class Pace:
 
 
 def predicted_seconds(plan: Plan) -> float:
-    return max((own.timing.predicted_seconds for own in plan.report.value.devices if own.timing), default=0.0)
+    return _timing(plan).predicted_seconds
+
+
+def _timing(plan: Plan) -> Timing:
+    timing = phrases.whole_step(plan.report.value.devices)
+    assert timing is not None
+    return timing
 
 
 def may_replan(plan: Plan) -> bool:
@@ -85,7 +92,7 @@ def with_fresh_costs(plan: Plan, question: Question, seconds: float) -> Question
     (kernels, link), (kernels_now, link_now) = (
         _totals(program, list(cards), costs) for costs in ([own.room.costs for own in cards.values()], fresh)
     )
-    least_seconds = max(own.stock.seconds for own in cards.values()) * kernels_now / kernels
+    least_seconds = _timing(plan).unswapped_seconds * kernels_now / kernels
     is_same = 1 / _OTHER_BALANCE < kernels_now * link_now / (kernels * link) < _OTHER_BALANCE
     repays = (seconds - least_seconds) * _STEPS_TO_COME > (plan.report.value.planning_seconds or 0)
     is_hopeless = is_same or seconds < _LEAST_GAIN * least_seconds or not repays

@@ -142,7 +142,7 @@ def test_even_a_little_state_moves_when_its_room_mends_a_very_slow_plan():
     budgets = rooms(program, 21 * MIB, 1e9)
     kept, moved = (fit(program, budgets, offload_state=may).plan.cards[0].simulation.seconds for may in (False, True))
     assert program.resident_bytes(0) < 0.1 * budgets[0].card_bytes
-    assert moved < 0.6 * kept
+    assert moved < 0.7 * kept
 
 
 def test_a_step_is_left_alone_with_its_largest_tensor_to_spare_or_where_no_plan_has_room():

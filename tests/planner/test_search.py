@@ -87,12 +87,12 @@ def test_a_swap_that_gains_little_and_risks_much_gives_way_to_a_repeat():
     steps = [
         Step(0, makes=(0,), seconds=0.02, repeatable=True),
         Step(1, seconds=1.0),
-        Step(2, workspace_bytes=100 * MIB),
+        Step(2, workspace_bytes=10 * MIB),
         Step(3, seconds=1.0),
         Step(4, reads=(0,)),
     ]
     timeline = Timeline([Step(NONE), *steps, Step(NONE)], {0: 4 * MIB}, 0, frozenset({0}))
-    risky, safe = (best_schedule(timeline, Room(103 * MIB, costs(speed))) for speed in (4.1 * MIB, 41 * MIB))
+    risky, safe = (best_schedule(timeline, Room(13 * MIB, costs(speed))) for speed in (4.1 * MIB, 41 * MIB))
     assert (len(risky.sends), len(safe.sends)) == (0, 1)
 
 
