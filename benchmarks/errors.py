@@ -1,4 +1,4 @@
-"""What a run makes of wrong costs. Each is timed against the plan that had the right ones, on the same card and link."""
+"""What a run makes of wrong costs. Each is timed against the plan that had the right ones."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from benchmarks.workloads import MINI
 from mtflms.pipeline.planning import Hardware
 from mtflms.planner.costs import Cost, Costs
 from mtflms.runtime import hardware
+from mtflms.units import MIB
 
 TABLES = ("wrong_costs",)
 
@@ -56,14 +57,14 @@ ERRORS: dict[str, Callable[[Costs], Costs]] = {
 def wrong_costs() -> list[list[str]]:
     with Trial(MINI, cards_of(LARGE_MIB)) as stock:
         link_mbps = stock.step(COMPARED_STEPS).link("PCIe")
-    rows = [["planted", "steps 2 to 4, over the informed plan's", "from step 10 on (90% interval)", "same losses"]]
+    rows = [["planted", "to host, at first", "at last", "over the informed plan (90% interval)", "same losses"]]
     with Trial(MINI, cards_of(_CARD_MIB), link_mbps, mtflms.SwapConfig()) as informed:
         informed.step(_STEPS_BEFORE + 1)
         for name, error in ERRORS.items():
             trial = Trial(MINI, cards_of(_CARD_MIB, user=1), link_mbps, mtflms.SwapConfig(), planning=planted(error))
             slowdown = race(trial, informed, warm_up_steps=_STEPS_BEFORE)
-            early = sorted(trial.seconds[1:4])[1] / informed.step_seconds
+            sent = (f"{own.devices[0].to_host_bytes / MIB:.0f}" for own in (trial.report, trial.last_report))
             is_same = trial.losses[:10] == informed.losses[:10]
-            rows.append([name, f"{early:.2f}", str(slowdown), "yes" if is_same else "**no**"])
+            rows.append([name, *sent, str(slowdown), "yes" if is_same else "**no**"])
             print(f"  {', '.join(rows[-1])}", flush=True)
     return rows

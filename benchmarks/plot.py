@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 _STYLES = {
     "mtflms": {"color": "#0969da", "marker": "o", "linewidth": 2.5, "zorder": 3},
-    "swap only": {"color": "#8c959f", "marker": "s", "linestyle": "--"},
     "recompute_grads": {"color": "#bc4c00", "marker": "^"},
     "Grappler's swapping": {"color": "#1a7f37", "marker": "x", "markersize": 9, "zorder": 4},
 }

@@ -21,6 +21,7 @@ from benchmarks.run import CARD_MIB
 from benchmarks.workloads import Workload
 from mtflms import softgpu
 from mtflms.devices.options import with_exact_chunks
+from mtflms.runtime.job import Job
 
 LARGE_MIB = 6000
 WARM_UP_STEPS = 2
@@ -144,6 +145,11 @@ class Trial:
             peak_bytes, self.resident_bytes = self.cards.peak_and_resident_bytes()
             self.peak_bytes = max(self.peak_bytes, peak_bytes)
         return self
+
+    @property
+    def last_report(self) -> Any:
+        """That of the plan with which it last ran."""
+        return Job.of(self._fetches[0].graph).latest.report.value
 
     @property
     def step_seconds(self) -> float:

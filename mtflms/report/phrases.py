@@ -7,7 +7,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mtflms.findings import SEVERITIES, Finding
 from mtflms.report.model import Device, Report, Timing
@@ -97,7 +97,8 @@ def whole_step(devices: Iterable[Device]) -> Timing | None:
         return None
     last, is_emulated = max(timed, key=lambda own: own[0].predicted_seconds)
     parts = ("unswapped_seconds", "predicted_seconds", "lower_bound_seconds", "recompute_seconds") * is_emulated
-    return dataclasses.replace(last, **{part: sum(getattr(own, part) for own, _ in timed) for part in parts})
+    sums: dict[str, Any] = {part: sum(getattr(own, part) for own, _ in timed) for part in parts}
+    return dataclasses.replace(last, **sums)
 
 
 def where_the_time_goes(timing: Timing) -> str:
