@@ -103,6 +103,7 @@ def plain(answer: Answer) -> dict[str, Any]:
         "slowdown": forecast.slowdown,
         "lower_bound": answer.lower_bound,
         "step_seconds": forecast.seconds,
+        "timed_share": answer.timed_share,
         "traffic_seconds": forecast.traffic_seconds,
     }
     return {
