@@ -32,7 +32,7 @@ _MOST_FAILURES = 8
 _BEHIND_SECONDS = 1e-4  # A card that ends sooner after the last launch has kept up, and shows only a limit.
 _LEAST_SECONDS = 1e-6
 _DRAWS = names("RandomUniform RandomStandardNormal TruncatedNormal")
-_INDICES = ("indices", "segment_ids", "labels")
+_INDICES = ("indices", "labels")
 
 
 class _Row(NamedTuple):
@@ -46,6 +46,8 @@ def can_time(call: Call) -> bool:
     """Whether it changes nothing, and made-up inputs give it the same work."""
     op_type = call.node.op
     if not (is_pure(op_type) or op_type in _DRAWS) or runs_a_function(op_type) or signature(op_type).ref_inputs:
+        return False
+    if "Segment" in op_type or "Scatter" in op_type:  # With one index for all rows, a card would take them in turn.
         return False
     return all(
         own.dtype.is_floating or own.dtype.is_bool or (own.dtype.is_integer and not _lacks_values(own))
@@ -123,7 +125,7 @@ class _Chain:
             ]
             row = self._row(call.node.op, inputs, attrs, repeats)
             made = tf.get_default_graph().get_operation_by_name(row.repeats[0]).outputs
-            if all(own.shape.is_fully_defined() for own in made):
+            if [own.shape for own in made] == list(map(tf.TensorShape, call.output_shapes)):  # Or it is other work.
                 return row
         except (ValueError, TypeError):
             pass
@@ -156,7 +158,7 @@ class _Chain:
             return tf.constant(value.astype(own.dtype.as_numpy_dtype))
         with tf.control_dependencies([self.last]):
             if own.dtype.is_floating and self._waits:
-                made = tf.raw_ops.RandomUniform(shape=own.shape, dtype=own.dtype)
+                made = tf.raw_ops.RandomUniform(shape=own.shape, dtype=own.dtype, seed=1)
             else:
                 made = tf.fill(own.shape, np.array(not is_index).astype(own.dtype.as_numpy_dtype))
         self.last = made.op

@@ -40,6 +40,7 @@ def scratch_session(target: str, config: tf.ConfigProto) -> Iterator[tf.Session]
     config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
     config.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.OFF
     with OwnGraph().as_default() as graph, tf.Session(target, graph, config) as session:
+        graph.seed = 1  # A program may have asked for determinism.
         yield session
 
 

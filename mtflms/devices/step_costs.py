@@ -16,7 +16,7 @@ _LEFT_OUT_SHARE = 0.02  # The ops that together take less of the step are not ti
 _MOST_CALLS = 600
 _MOST_SECONDS = 5.0  # For one run of all that are timed.
 _ROOM_SHARE = 0.8
-_GLANCED_AT, _BUSY = 4, 1.3  # So many ops are timed in each run. If they are that much faster now, all are.
+_GLANCED_AT, _BUSY = 4, 1.25  # So many ops are timed in each run. If they are that much faster now, all are.
 
 
 def rooflines(
@@ -28,7 +28,10 @@ def rooflines(
     room_bytes: int,
     afresh: bool = False,
 ) -> list[Roofline]:
-    """Each card's, with the times of the step's ops. Cards of one model share them. Probes stay within `room_bytes`."""
+    """Each card's, with the times of the step's ops. Cards of one model share them. Probes stay within `room_bytes`.
+
+    A card that is slower than the cache says counts as busy for a moment, unless it is asked `afresh`.
+    """
     counts, found = _counts(program, calls), dict[str, Roofline]()
     for card, roofline in zip(cards, plain, strict=True):
         if card.model not in found:
@@ -68,10 +71,10 @@ def _timed(
     def measure(names: Sequence[str]) -> dict[str, Cost]:
         return op_times.measure({name: calls[name] for name in names}, guesses, roofline, card, session)
 
-    known = [] if afresh else [name for name in guesses if name in recorded]
-    glance = measure(known[:_GLANCED_AT])  # Times that were taken on a busy card would otherwise stay for good.
-    if sum(max(recorded[name]) for name in glance) > _BUSY * sum(map(max, glance.values())):
-        known = []
+    known = [name for name in guesses if name in recorded]
+    if glance := measure(known[:_GLANCED_AT]):  # Times that were taken on a busy card would otherwise stay for good.
+        then, now = sum(max(recorded[name]) for name in glance), sum(map(max, glance.values()))
+        known = [] if then > _BUSY * now or (afresh and now > _BUSY * then) else known
     if new := measure([name for name in guesses if name not in known]):
         calibration.record_times(card, new)
     return recorded | new

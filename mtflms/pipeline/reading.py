@@ -20,6 +20,7 @@ from mtflms.graph.nodes import Shape, needed_by, producer
 from mtflms.graph.op_types import BATCH_SOURCES, is_input, is_product
 from mtflms.graph.passes import replicas, sizes, sums
 from mtflms.graph.read import shapes
+from mtflms.graph.read.calls import Calls
 from mtflms.graph.read.convolutions import Backend
 from mtflms.graph.read.loops import read_step
 from mtflms.graph.read.reader import Context, Reading
@@ -45,7 +46,7 @@ class Read(NamedTuple):
         return Read.of(dataclasses.replace(self.context, resize=resize))
 
     def for_inputs(self, known: Mapping[str, Shape]) -> Read:
-        return Read.of(dataclasses.replace(self.context, specs=_specs(self.context.step, known)))
+        return Read.of(dataclasses.replace(self.context, specs=_specs(self.context.step, known), calls=Calls()))
 
     def with_copying(self, op_types: frozenset[str]) -> Read:
         return Read.of(dataclasses.replace(self.context, copying=op_types)) if op_types else self

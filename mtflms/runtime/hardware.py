@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def for_a_step(
     question: Question, read: Read, swap: SwapConfig | None, hosts: Callable[[], Hosts], afresh: bool = False
 ) -> Hardware:
-    """With `afresh`, its costs are all measured again, and a speed that is given for the link is only a limit."""
+    """With `afresh`, its costs are those of this moment, and a speed that is given for the link is only a limit."""
     session, on_host, program = question.session, question.on_host, read.reading.program
     cards = {number: question.preparation.cards[number] for number in planning.used_cards(program)}
     # The plan counts the step's variables, so they are not what others have taken.

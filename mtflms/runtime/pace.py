@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from mtflms.devices import ranks
 from mtflms.findings import Finding
 from mtflms.planner.costs import Costs
 from mtflms.planner.program import Program
@@ -80,7 +81,9 @@ def _timing(plan: Plan) -> Timing:
 
 
 def may_replan(plan: Plan) -> bool:
-    return plan.decision.action == "rewritten" and os.environ.get("MTFLMS_REPLAN") != "0"
+    """Ranks wait for one another, so one's step says little of its own plan."""
+    is_alone = ranks.place().size == 1
+    return is_alone and plan.decision.action == "rewritten" and os.environ.get("MTFLMS_REPLAN") != "0"
 
 
 def with_fresh_costs(plan: Plan, question: Question, seconds: float) -> Question | None:

@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.devices import host_memory
 from mtflms.devices.cards import PeakMeter, Session
-from mtflms.errors import ConfigError, DoesNotFitError
+from mtflms.errors import ConfigError, DoesNotFitError, MtflmsError
 from mtflms.findings import Finding
 from mtflms.graph.nodes import Shape
 from mtflms.graph.passes.sizes import Watch
@@ -105,7 +105,9 @@ class Runner:
     ) -> list[Value]:
         """`stock` runs the program's own step, where that is possible. `parts` are the shapes inside fed optionals."""
         with self._lock:
-            plan = self._at_its_fastest(self._with_room(self._plan_for(run, values, parts or {})))
+            plan = self._plan_for(run, values, parts or {})
+            if self._at_its_fastest(self._with_room(plan)) is not plan:  # The other has to hold for this batch too.
+                plan = self._plan_for(run, values, parts or {})
             if stock is None or self._needs_a_copy(plan):
                 installed = self._installed.get(plan) or self._installing(plan)
                 stock = lambda options, metadata: installed.run(run.step, values, options, metadata)  # noqa: E731
@@ -213,14 +215,16 @@ class Runner:
         return self._on_trial(plan, own) if is_free_to_probe and pace.may_replan(plan) else plan
 
     def _on_trial(self, plan: Plan, own: pace.Pace) -> Plan:
-        if (question := pace.with_fresh_costs(plan, self._asked_again(plan), own.expected_seconds)) is None:
-            return plan
         try:
+            with step_under_way():  # The probes' tensors are no loss of room for another session.
+                question = pace.with_fresh_costs(plan, self._asked_again(plan), own.expected_seconds)
+            if question is None:
+                return plan
             other = make_plan(question)
-        except DoesNotFitError:  # Such as for the host. The present plan does fit.
+            self._meters[other] = measuring.start(other, self._session)
+        except (MtflmsError, tf.errors.OpError):  # Such as for want of host memory. The present plan does run.
             plan.report.publish()
             return plan
-        self._meters[other] = measuring.start(other, self._session)
         rival = pace.Rival(plan, own.expected_seconds)
         return self._in_place_of(plan, other, pace.Pace(pace.predicted_seconds(other), rival, own.shapes, own.checks))
 

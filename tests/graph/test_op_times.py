@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import tensorflow.compat.v1 as tf
+from tensorflow.python.framework import config as determinism
 
 from benchmarks import card_steps
 from mtflms import softgpu
@@ -66,15 +67,21 @@ def kinds(clocks):
         yield tf.raw_ops.GatherV2(params=given((1, 64)), indices=given((99,), tf.int64), axis=0)
         yield tf.raw_ops.FloorDiv(x=given(dtype=tf.int64), y=given(dtype=tf.int64))
         yield tf.transpose(given(), given((2,), tf.int32))
+        yield tf.pad(given((1, 8, 8, 8, 1)), [[0, 0], [1, 1], [0, 0], [0, 0], [0, 0]])
         yield tf.linalg.cholesky(given()) + tf.raw_ops.MatrixInverse(input=given())  # All ones have no inverse.
 
-    roofline = timed(read(make), roofline=dataclasses.replace(PLAIN, overlaps=clocks == "two clocks"))
+    step, is_real = read(lambda given: tf.set_random_seed(0) or make(given)), clocks == "two clocks"
+    determinism.enable_op_determinism()
+    try:
+        roofline = timed(step, roofline=dataclasses.replace(PLAIN, overlaps=is_real))
+    finally:
+        determinism.disable_op_determinism()
     return {name.split()[0]: min(cost) for name, cost in roofline.timed.items()}
 
 
 def test_what_changes_nothing_and_runs_on_stand_ins_is_timed(kinds):
     assert kinds.keys() >= {"RandomUniform", "Exp", "GatherV2", "FloorDiv"} and min(kinds.values()) > 0
-    assert not kinds.keys() & {"AssignSub", "Transpose"}
+    assert not kinds.keys() & {"AssignSub", "Transpose", "Pad"}
 
 
 @child.case

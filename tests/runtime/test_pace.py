@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 import mtflms
 from mtflms import softgpu
-from mtflms.runtime import journal, pace
+from mtflms.runtime import journal, measuring, pace
 from mtflms.runtime.job import Job
 from tests.graph import models, runs
 from tests.graph.child import Child
@@ -84,6 +84,45 @@ def test_the_plan_for_the_slower_link_sends_less(scripted):
 
 def test_every_variable_is_stocks_whatever_plans_it_took(scripted):
     assert scripted["error"] < 1e-6
+
+
+@child.cases(("another shape", "a probe fails"))
+def in_a_function(name):
+    """The sixth step, before which it plans again, has a batch that the first plan alone has been shown to hold."""
+    weights, plans = [tf.Variable(tf.fill([64, 64], 0.01), use_resource=True) for _ in range(12)], []
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, 64])])
+    def step(x):
+        with tf.GradientTape() as tape:
+            for weight in weights:
+                x = tf.tanh(x @ weight)
+        for weight, gradient in zip(weights, tape.gradient(x, weights), strict=True):
+            weight.assign_sub(1e-6 * gradient)
+
+    def note(self, seconds, shapes, stock=pace.Pace.note):
+        stock(self, 1e3, shapes)
+
+    def starting(plan, *others, stock=measuring.first_step):
+        plans.append(plan)
+        return stock(plan, *others)
+
+    failure = tf.errors.ResourceExhaustedError(None, None, "") if name == "a probe fails" else None
+    mtflms.enable(mtflms.SwapConfig(link_bandwidth="1000GB/s"))
+    with (
+        mock.patch.object(pace.Pace, "note", note),
+        mock.patch.object(measuring, "first_step", starting),
+        mock.patch.object(pace, "with_fresh_costs", wraps=pace.with_fresh_costs, side_effect=failure) as probe,
+        mock.patch.dict(os.environ, MTFLMS_REPLAN="1"),
+    ):
+        for number, shape in enumerate([(96, 64), (64, 96), (96, 64), (96, 64), (96, 64), (64, 96)]):
+            softgpu.set_link_speed(SLOW_MBPS * (number == 5))
+            step(tf.ones([*shape, 64]))
+    return name, probe.call_count, len(plans), [sorted(own.values())[-1] for own in plans[-1].sizes]
+
+
+def test_a_plan_on_trial_is_proven_for_its_batch_and_a_failed_probe_ends_nothing(in_a_function):
+    name, probes, plans, sizes = in_a_function
+    assert (probes, plans) == (1, 1 + (name == "another shape")) and [64, 96, 64] in sizes
 
 
 def test_only_warm_steps_of_one_shape_count_and_later_checks_take_longer():
