@@ -78,6 +78,7 @@ def read(
 ) -> Read:
     """With no `swap`, the step is going to run as it is."""
     step, specs = sums.in_pairs(step, _specs(step, known, is_hopeful))
+    step = sums.carried_first(step)
     if swap:
         step, specs = replicas.join(step, specs, min(planning.budget_bytes(card, swap) for card in cards))
     names = tuple(card.name for card in cards)

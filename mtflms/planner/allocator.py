@@ -68,9 +68,9 @@ def failed_requests(schedule: Schedule, card_bytes: int, settings: AllocatorSett
     unsure_bytes = _CONSTANTS * timeline.constant_bytes + _SLOTS * timeline.nursery.slot_bytes
     failed: dict[int, int] = {}
 
-    def leeway(size_bytes: int, doubt: float = 0.0) -> int:
+    def leeway(size_bytes: int, doubt: float = 0.0, borrows: bool = False) -> int:
         arena = Arena(unsplit_bytes).extend(size_bytes)
-        for position, _, asked_bytes, block in replay.requests(arena, doubt):
+        for position, _, asked_bytes, block in replay.requests(arena, doubt, borrows):
             if block is None:
                 failed[position] = max(asked_bytes, failed.get(position, 0))
         return arena.leeway_bytes
@@ -81,7 +81,8 @@ def failed_requests(schedule: Schedule, card_bytes: int, settings: AllocatorSett
         settings.spare_bytes + _SLOTS * timeline.nursery.slot_bytes,
     )
     while not failed and spare_bytes <= most_bytes:
-        spare_bytes += max(leeway(free_bytes + spare_bytes), unsure_bytes // _MOST_REPLAYS, 1)
+        least = min(leeway(free_bytes + spare_bytes, 0.0, own) for own in {False, bool(timeline.steps[0].arrives)})
+        spare_bytes += max(least, unsure_bytes // _MOST_REPLAYS, 1)
     return failed
 
 
@@ -117,11 +118,17 @@ class Replay:
         for buffer, (last, fence) in alive.items():
             self._dying[last].append((buffer, fence))
 
-    def requests(self, arena: Arena, doubt: float = 0.0) -> Iterator[tuple[int, int, int, Block | None]]:
-        """Yields each one's step, buffer or NONE, size and block. What one trip of a loop ends with, the next has."""
+    def requests(
+        self, arena: Arena, doubt: float = 0.0, borrows: bool = False
+    ) -> Iterator[tuple[int, int, int, Block | None]]:
+        """Yields each one's step, buffer or NONE, size and block. What one trip of a loop ends with, the next has.
+
+        If it `borrows`, what the first begins with lies elsewhere and is not its to write over, as a constant is not.
+        """
         steps, size, chance = self._timeline.steps, self._timeline.size, random.Random(0)
         carried: dict[int, list[Block | None]] = defaultdict(list)
-        for _ in range(_MOST_TRIPS if steps[0].arrives and steps[-1].holds else 1):
+        for trip in range(_MOST_TRIPS if steps[0].arrives and steps[-1].holds else 1):
+            borrowed = frozenset(steps[0].arrives if borrows and not trip else ())
             blocks: dict[int, Block | None] = {}
             fenced: dict[int, list[Block | None]] = defaultdict(list)
             for position, step in enumerate(steps):
@@ -130,11 +137,12 @@ class Replay:
                 dying, kept = self._dying.get(position, ()), NONE
                 if step.overwrites and step.makes and chance.random() >= doubt:
                     free = (own for own in step.overwrites if (own, NONE) in dying and own not in step.holds)
-                    kept = next(free, NONE)
+                    kept = next((own for own in free if own not in borrowed), NONE)
                 own = [(buffer, size[buffer]) for buffer in step.makes[kept != NONE :]]
                 scratch = [(NONE, piece) for piece in ((step.workspace_bytes,) if step.is_loop else step.scratch)]
                 scratch = [piece for piece in scratch if piece[1] > self._timeline.nursery.slot_bytes]
-                coming = [(buffer, size[buffer]) for buffer in (*self._loads.get(position, ()), *step.arrives)]
+                arriving = (*self._loads.get(position, ()), *step.arrives)
+                coming = [(buffer, size[buffer]) for buffer in arriving if position or buffer not in borrowed]
                 temporaries = []
                 for buffer, size_bytes in coming + (scratch + own if step.takes_scratch_first else own + scratch):
                     block = (

@@ -52,7 +52,7 @@ def for_a_step(
         found = ranks.costs_of(used, None if afresh else speed, session, free_bytes(), pinned_bytes)
         if afresh and speed and found[0].link.to_card_bytes_per_second > speed:
             found = ranks.costs_of(used, speed, session, free_bytes())
-        if session is None:
+        if session is None or session.target:  # Ops are timed by a trace of this process's own executor.
             return found
         with ranks.in_turn():
             rooflines = step_costs.rooflines(

@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import types
 from pathlib import Path
 from unittest import mock
 
@@ -245,13 +246,14 @@ def test_cards_share_a_link_if_they_hang_off_one_root_port(tmp_path):
 
 def test_ranks_take_turns_at_the_probes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(ranks, "place", lambda: types.SimpleNamespace(local_size=2))
     events = []
 
     def second():
-        with ranks._in_turn():
+        with ranks.in_turn():
             events.append("second")
 
-    with ranks._in_turn():
+    with ranks.in_turn():
         (other := threading.Thread(target=second)).start()
         other.join(0.2)
         events.append("first")

@@ -97,6 +97,29 @@ def test_inlining_leaves_no_function_and_changes_no_result(steps):
         np.testing.assert_array_equal(_results(flat, True, False), _results(step, True, False))
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_what_a_loop_adds_to_comes_first_in_each_sum(seed):
+    chance = random.Random(seed)
+
+    def body(n, total):
+        for term in range(3):
+            total = chance.choice([tf.add_n, lambda pair: pair[0] + pair[1]])(
+                [tf.sin(x + term), total][:: chance.choice([-1, 1])]
+            )
+        return n + 1, total
+
+    with tf.Graph().as_default() as graph:
+        x = tf.placeholder(tf.float32, [2, 3], "x")
+        result = tf.identity(tf.while_loop(lambda n, _: n < 3, body, (0, x))[1])
+    step = optimize.inline(SessionGraph(graph, ()).capture([], [result], [x]), keeps_xla=False)
+    changed = sums.carried_first(step)
+    with_a_term = [
+        [changed.nodes[own.split(":")[0]].op == "Sin" for own in node.inputs] for node in changed.nodes.values()
+    ]
+    assert [own for own in with_a_term if any(own)] == [[False, True]] * 3
+    np.testing.assert_array_equal(_results(changed, True, True), _results(step, True, True))
+
+
 @pytest.mark.parametrize("change", PASSES, ids=lambda change: change.__name__)
 def test_a_pass_does_its_work_and_changes_no_result(steps, change):
     counts = collections.Counter()

@@ -28,6 +28,22 @@ def test_free_bytes_in_two_pieces_do_not_hold_one_tensor():
     assert not failed_requests(split, 14 * MIB, AllocatorSettings())
 
 
+def test_a_sum_that_starts_from_a_constant_may_stay_where_its_first_term_was_made():
+    """That is above the 4 MiB, so the next trip has no piece for the 7. In a place of its own it is in nobody's way."""
+    steps = [
+        Step(NONE, arrives=(0,)),
+        Step(0, workspace_bytes=7 * MIB, scratch=(7 * MIB,)),
+        Step(1, makes=(1,)),
+        Step(2, (1,), (2,)),
+        Step(3, (0, 2), (3,), overwrites=(0, 2)),
+        Step(NONE, holds=(3,)),
+    ]
+    timeline = Timeline(steps, {0: MIB, 1: 4 * MIB, 2: MIB, 3: MIB}, 0, frozenset())
+    loop = Schedule(timeline, (), (), Gaps(timeline).usage)
+    assert failed_requests(loop, 9 * MIB, AllocatorSettings()) == {1: 7 * MIB}
+    assert not failed_requests(loop, 12 * MIB, AllocatorSettings())
+
+
 def test_neighbouring_holes_join():
     arena = Arena().extend(12)
     first, middle, last = (arena.take(4) for _ in range(3))

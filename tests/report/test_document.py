@@ -32,7 +32,8 @@ def as_json(report):
 def test_the_schema_has_each_field_and_each_choice(kind):
     schema = SCHEMA if kind is model.Report else SCHEMA["$defs"][kind.__name__]
     hints = {name: hint for name, hint in typing.get_type_hints(kind).items() if name != "spans"}
-    assert set(schema["properties"]) == set(schema["required"]) == set(hints)
+    optional = {"recompute_seconds", "timed_share", "measured_seconds"} if kind is model.Timing else set()
+    assert set(schema["properties"]) == set(schema["required"]) | optional == set(hints)
     for name, hint in hints.items():
         if typing.get_origin(hint) is typing.Literal:
             assert schema["properties"][name]["enum"] == list(typing.get_args(hint))

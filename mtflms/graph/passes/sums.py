@@ -5,9 +5,11 @@ Grappler gathers a chain of sums into one AddN, which needs all of its terms on 
 
 from __future__ import annotations
 
+import dataclasses
+
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.control_flow import Conditions
+from mtflms.graph.control_flow import Conditions, is_loop_switch
 from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, identity, needed_by, producer
 from mtflms.graph.op_types import is_pure
 from mtflms.graph.read.shapes import Specs
@@ -41,6 +43,22 @@ def in_pairs(step: Step, specs: Specs) -> tuple[Step, Specs]:
     ordered = {own.name: own for name, node in nodes.items() for own in (node, *partial.get(name, ()))}
     lost = step.nodes.keys() - needed_by(ordered, step.fetched)
     return (step.with_nodes(ordered) if all(is_pure(step.nodes[name].op) for name in lost) else step), specs
+
+
+def carried_first(step: Step) -> Step:
+    """A sum takes the place of its first term. So what a loop adds to comes first, and stays where it lies."""
+    nodes, sums = dict(step.nodes), set[str]()
+
+    def is_carried(tensor: str) -> bool:
+        source = nodes[producer(behind(nodes, tensor, "Identity"))]
+        return source.name in sums or is_loop_switch(nodes, source)
+
+    for node in step.nodes.values():
+        is_a_pair = node.op in ("Add", "AddV2", "AddN") and len(node.inputs) == 2 and node.dtype().is_floating
+        if is_a_pair and any(map(is_carried, node.inputs)):
+            sums.add(node.name)
+            nodes[node.name] = node if is_carried(node.inputs[0]) else node._replace(inputs=node.inputs[::-1])
+    return dataclasses.replace(step, nodes=nodes)
 
 
 def _is_zeros(nodes: Nodes, tensor: str) -> bool:
