@@ -20,7 +20,7 @@ from mtflms.planner.costs import Cost, Link, Roofline
 
 _FORMAT = 3
 _MAX_FILE_BYTES = 8 << 20
-_MOST_OP_TIMES = 20_000
+_MOST_OP_TIMES, _LONGEST_OP_SECONDS = 20_000, 60
 _GLANCE = "glance"  # A quick probe, which each run takes again to see whether the card has become faster.
 _BUSY = 1.25
 _SAME_LINK = 1.2  # A link within this ratio of the last one counts as unchanged, so that two runs get one plan.
@@ -47,7 +47,11 @@ def roofline_of(card: Card, target: str, config: tf.ConfigProto, room_bytes: int
 def recorded_times(card: Card) -> dict[str, Cost]:
     """Those of every op that has been timed on such a card, by its call."""
     hosts, cards = (_read(_path(f"ops-{side}", card)) or {} for side in Cost._fields)
-    return {name: Cost(seconds, cards[name]) for name, seconds in hosts.items() if name in cards}
+    return {
+        name: Cost(seconds, cards[name])
+        for name, seconds in hosts.items()
+        if max(seconds, cards.get(name, math.inf)) < _LONGEST_OP_SECONDS
+    }
 
 
 def record_times(card: Card, times: Mapping[str, Cost]) -> None:

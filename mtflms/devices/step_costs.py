@@ -74,7 +74,8 @@ def _timed(
     known = [name for name in guesses if name in recorded]
     if glance := measure(known[:_GLANCED_AT]):  # Times that were taken on a busy card would otherwise stay for good.
         then, now = sum(max(recorded[name]) for name in glance), sum(map(max, glance.values()))
-        known = [] if then > _BUSY * now or (afresh and now > _BUSY * then) else known
+        if then > _BUSY * now or (afresh and now > _BUSY * then):
+            known, recorded = [], {}
     if new := measure([name for name in guesses if name not in known]):
         calibration.record_times(card, new)
     return recorded | new

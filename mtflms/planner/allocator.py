@@ -29,6 +29,7 @@ _CONSTANTS, _SLOTS = 8, 8  # What may lie in the margin: each executor's constan
 _UNBOUNDED = 1 << 60
 _COMMON_SHARE = 0.8
 _OTHER_KERNELS = 0.1  # In the last replay, the share of the ops that do not write over an input after all.
+_GUESSES = 8  # So many such replays, where some kernels are not familiar.
 _MOST_TRIPS = 3
 
 
@@ -68,14 +69,16 @@ def failed_requests(schedule: Schedule, card_bytes: int, settings: AllocatorSett
     unsure_bytes = _CONSTANTS * timeline.constant_bytes + _SLOTS * timeline.nursery.slot_bytes
     failed: dict[int, int] = {}
 
-    def leeway(size_bytes: int, doubt: float = 0.0, borrows: bool = False) -> int:
+    def leeway(size_bytes: int, doubt: float = 0.0, borrows: bool = False, seed: int = 0) -> int:
         arena = Arena(unsplit_bytes).extend(size_bytes)
-        for position, _, asked_bytes, block in replay.requests(arena, doubt, borrows):
+        for position, _, asked_bytes, block in replay.requests(arena, doubt, borrows, seed):
             if block is None:
                 failed[position] = max(asked_bytes, failed.get(position, 0))
         return arena.leeway_bytes
 
-    leeway(free_bytes, _OTHER_KERNELS)
+    for seed in range(1 if all(step.is_familiar for step in timeline.steps) else _GUESSES):
+        if not failed:
+            leeway(free_bytes, _OTHER_KERNELS, seed=seed)
     spare_bytes, most_bytes = (
         max(0, settings.spare_bytes - unsure_bytes),
         settings.spare_bytes + _SLOTS * timeline.nursery.slot_bytes,
@@ -119,13 +122,14 @@ class Replay:
             self._dying[last].append((buffer, fence))
 
     def requests(
-        self, arena: Arena, doubt: float = 0.0, borrows: bool = False
+        self, arena: Arena, doubt: float = 0.0, borrows: bool = False, seed: int = 0
     ) -> Iterator[tuple[int, int, int, Block | None]]:
         """Yields each one's step, buffer or NONE, size and block. What one trip of a loop ends with, the next has.
 
         If it `borrows`, what the first begins with lies elsewhere and is not its to write over, as a constant is not.
+        The larger the `seed`, the more of the kernels that are not familiar write over an input.
         """
-        steps, size, chance = self._timeline.steps, self._timeline.size, random.Random(0)
+        steps, size, chance = self._timeline.steps, self._timeline.size, random.Random(seed)
         carried: dict[int, list[Block | None]] = defaultdict(list)
         for trip in range(_MOST_TRIPS if steps[0].arrives and steps[-1].holds else 1):
             borrowed = frozenset(steps[0].arrives if borrows and not trip else ())
@@ -135,8 +139,11 @@ class Replay:
                 for block in fenced.pop(position, ()):
                     arena.give(block)
                 dying, kept = self._dying.get(position, ()), NONE
-                if step.overwrites and step.makes and chance.random() >= doubt:
-                    free = (own for own in step.overwrites if (own, NONE) in dying and own not in step.holds)
+                overwrites = step.overwrites
+                if seed and not step.is_familiar and chance.random() < seed / (_GUESSES - 1):
+                    overwrites = tuple(own for own in step.reads if size[own] == size[step.makes[0]])
+                if overwrites and step.makes and chance.random() >= doubt:
+                    free = (own for own in overwrites if (own, NONE) in dying and own not in step.holds)
                     kept = next((own for own in free if own not in borrowed), NONE)
                 own = [(buffer, size[buffer]) for buffer in step.makes[kept != NONE :]]
                 scratch = [(NONE, piece) for piece in ((step.workspace_bytes,) if step.is_loop else step.scratch)]

@@ -86,6 +86,7 @@ class Op(NamedTuple):
     is_collective: bool = False  # It waits for other ranks, or holds an op that does. See Note [Collectives].
     stack: str = ""  # The stack that it fills, empties or passes on. The op of type Stack has its tensor.
     overwrites: tuple[int, ...] = ()  # Input positions. Its output takes the first one's place that nothing else holds.
+    is_familiar: bool = True  # If not, its kernel may write over any input of its output's size, or over none.
 
     @property
     def workspace_bytes(self) -> int:

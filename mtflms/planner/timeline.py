@@ -32,6 +32,7 @@ class Step(NamedTuple):
     scratch: tuple[int, ...] = ()  # The pieces of the workspace.
     takes_scratch_first: bool = False
     is_loop: bool = False
+    is_familiar: bool = True
     waits: tuple[int, ...] = ()  # Ops of other cards. See Note [Receives].
     host_idle: float = 0.0  # The part of its seconds that the host does not need. See Note [Two clocks].
     card_idle: float = 0.0
@@ -70,8 +71,9 @@ class Timeline:
 
     @cached_property
     def is_replayed_exactly(self) -> bool:
-        """Whether its requests come in one order, with no branch, loop or other card to change it."""
-        return not (self.is_irregular or self.gated or any(step.is_loop or step.waits for step in self.steps))
+        """Whether its requests come in one order, with no branch, loop, other card or strange kernel to change it."""
+        is_plain = all(step.is_familiar and not (step.is_loop or step.waits) for step in self.steps)
+        return is_plain and not (self.is_irregular or self.gated)
 
     @cached_property
     def clock(self) -> np.ndarray:

@@ -17,6 +17,7 @@ from mtflms.units import format_size
 
 _Line = list[tuple[str, str]]  # Pieces of text, each with its style.
 
+_STEPS = {"train": "a training step", "eval": "an evaluation step", "infer": "a step that does not train"}
 _TONES = {"good": "bold green", "warn": "bold yellow", "bad": "bold red"}
 _SEVERITIES = {"fatal": "bold red", "cause": "bold red", "warning": "bold yellow", "harmless": "dim"}
 # Control characters, line separators, direction overrides and halves of a surrogate pair.
@@ -54,13 +55,18 @@ def print_measured(report: Report, new_findings: Iterable[Finding] = ()) -> None
     _print([*lines, *_finding_lines(_above_harmless(new_findings))])
 
 
-def print_step(report: Report, findings: Iterable[Finding] = ()) -> None:
+def print_step(report: Report) -> None:
     """After a few steps: their time beside the prediction."""
     timing = phrases.whole_step(report.devices)
     assert timing is not None and timing.measured_seconds is not None
-    measured = f"a step takes {phrases.duration(timing.measured_seconds)}{', emulated' * report.devices[0].emulated}"
+    measured = f"{_STEPS[report.mode]} takes {phrases.duration(timing.measured_seconds)}"
+    measured += ", emulated" * report.devices[0].emulated
     predicted = f" (predicted {phrases.duration(timing.predicted_seconds)}): {phrases.where_the_time_goes(timing)}"
-    _print([[("mtflms: ", "bold"), (measured, ""), (predicted, "dim")], *_finding_lines(findings)])
+    _print([[("mtflms: ", "bold"), (measured, ""), (predicted, "dim")]])
+
+
+def print_line(text: str) -> None:
+    _print([[("mtflms: ", "bold"), (text, "")]])
 
 
 def print_findings(findings: Iterable[Finding]) -> None:

@@ -16,8 +16,10 @@ from typing import NamedTuple
 
 from mtflms.devices import ranks
 from mtflms.findings import Finding
-from mtflms.planner.costs import Costs
+from mtflms.planner import planner
+from mtflms.planner.costs import Costs, Link
 from mtflms.planner.program import Program
+from mtflms.planner.simulate import simulate
 from mtflms.report import phrases, terminal
 from mtflms.report.model import Timing
 from mtflms.runtime import hardware
@@ -26,7 +28,7 @@ from mtflms.runtime.plan import Plan, Question
 _FIRST_STEPS, _LATER_STEPS = 3, 8
 _MISS = 1.1
 _OTHER_BALANCE = 1.2  # Between the kernels and the link.
-_LEAST_GAIN = 1.02
+_LEAST_GAIN = 0.04  # Of the step, if another plan were to add nothing to it.
 _STEPS_TO_COME = 1000  # Within so many, a new plan has to repay its planning.
 
 
@@ -95,11 +97,29 @@ def with_fresh_costs(plan: Plan, question: Question, seconds: float) -> Question
     (kernels, link), (kernels_now, link_now) = (
         _totals(program, list(cards), costs) for costs in ([own.room.costs for own in cards.values()], fresh)
     )
-    least_seconds = _timing(plan).unswapped_seconds * kernels_now / kernels
-    is_same = 1 / _OTHER_BALANCE < kernels_now * link_now / (kernels * link) < _OTHER_BALANCE
-    repays = (seconds - least_seconds) * _STEPS_TO_COME > (plan.report.value.planning_seconds or 0)
-    is_hopeless = is_same or seconds < _LEAST_GAIN * least_seconds or not repays
-    return None if is_hopeless else dataclasses.replace(question, costs=fresh)
+    slower, least_seconds = kernels_now / kernels, _timing(plan).unswapped_seconds
+    links = {
+        card: own.link.slower(1 / slower) for card, own in zip(cards, fresh, strict=True)
+    }  # Against the old kernels.
+    added = max(
+        _seconds_on(plan.decision.fitted.plan, card, links[card]) - own.stock.seconds for card, own in cards.items()
+    )
+    gain = min(slower * added, seconds - slower * least_seconds)
+    is_same = 1 / _OTHER_BALANCE < slower * link_now / link < _OTHER_BALANCE
+    repays = gain * _STEPS_TO_COME > (plan.report.value.planning_seconds or 0)
+    if is_same or gain < _LEAST_GAIN * seconds or not repays:
+        return None
+    terminal.print_line("the kernels or the link are not as planned for, so another plan is tried")
+    return dataclasses.replace(question, costs=fresh)
+
+
+def _seconds_on(plan: planner.Plan, card: int, link: Link) -> float:
+    own = plan.cards[card]
+    inner = (
+        plan.trips(op) * (_seconds_on(body, card, link) - body.cards[card].simulation.seconds)
+        for op, body in plan.loops.items()
+    )
+    return simulate(own.schedule, Costs(own.room.costs.roofline, link)).seconds + sum(inner)
 
 
 def _totals(program: Program, cards: Sequence[int], costs: Sequence[Costs]) -> tuple[float, float]:
@@ -123,4 +143,6 @@ def report(plan: Plan, seconds: float, rival: Rival | None = None) -> None:
         )
         findings.append(Finding("replanned", "harmless", f"{message} The faster stays."))
     plan.report.publish(findings)
-    terminal.print_step(plan.report.value, findings)
+    terminal.print_step(plan.report.value)
+    if rival:
+        terminal.print_line(f"this plan stays: the other took {phrases.duration(rival.seconds)} a step")

@@ -106,14 +106,22 @@ def cached():
         return dict.fromkeys(calls, Cost(seconds, seconds))
 
     found = []
-    for seconds, afresh in ((4.0, False), (3.5, False), (9.0, False), (1.0, False), (9.0, True)):
+    for seconds, afresh in (
+        (4.0, False),
+        (3.5, False),
+        (9.0, False),
+        (1.0, False),
+        (9.0, True),
+        (1e300, True),
+        (9.0, False),
+    ):
         with mock.patch.object(op_times, "measure", functools.partial(taking, seconds)):
             found.append(timed(step, afresh=afresh).timed["Exp float32[100,4096]"].card_seconds)
     return found
 
 
 def test_times_are_kept_unless_the_card_was_busy_then_or_they_are_asked_for_afresh(cached):
-    assert cached == [4.0, 4.0, 4.0, 1.0, 9.0]
+    assert cached == [4.0, 4.0, 4.0, 1.0, 9.0, 1e300, 9.0]
 
 
 def operand(*shape, size=4):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import tensorflow.compat.v1 as tf
@@ -42,6 +43,15 @@ class Editor:
         node = node._replace(name=next(name for name in numbered if name not in self.nodes))
         self.nodes[node.name] = node
         return node
+
+    @functools.cached_property
+    def waiting_for(self) -> dict[str, list[str]]:
+        """For each node, those that have a control edge from it when this is first asked for."""
+        found: dict[str, list[str]] = {}
+        for node in self.nodes.values():
+            for name in node.after if not node.name.startswith(f"{SCOPE}/home/") else ():
+                found.setdefault(name, []).append(node.name)
+        return found
 
     def gate(self, name: str, device: str, iteration: tuple[str, ...] = ()) -> Node:
         """Adds a node that only waits, and fires even if what it waits for is dead. See Note [Edges from branches].

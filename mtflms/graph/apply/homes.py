@@ -27,7 +27,7 @@ def keep_in_place(editor: Editor, program: Program, index: int, site: Site, is_l
         assign = editor.nodes[site.node]
         again = editor.add(assign._replace(name=f"home/{assign.name}").waiting_for(assign.name))
         editor.repeats[again.name] = assign.name
-        return site._replace(exits=(again.name,))
+        return _ending_with(editor, site, again)
     return _copied_back(editor, site) if program.tensors[op.inputs[1]].card == op.card else site
 
 
@@ -55,4 +55,11 @@ def _copied_back(editor: Editor, site: Site) -> Site:
     value = editor.add(node("ReadVariableOp", assign.inputs[:1], "dtype").waiting_for(assign.name))
     copy = editor.add(node("DeepCopy", (value.output(),), "T"))
     again = editor.add(node("AssignVariableOp", (assign.inputs[0], copy.output()), "dtype"))
-    return site._replace(exits=(again.name,))
+    return _ending_with(editor, site, again)
+
+
+def _ending_with(editor: Editor, site: Site, last: Node) -> Site:
+    """A read that came right after the first assignment would hold on to the buffer that the variable has left."""
+    for name in editor.waiting_for.get(site.node, ()):
+        editor.nodes[name] = editor.nodes[name].waiting_for(last.name)
+    return site._replace(exits=(last.name,))

@@ -64,6 +64,13 @@ _KINDS = {
     }.items()
     for op_type in op_types.split()
 }
+# Of these it is known whether they write over an input. Any other may or may not.
+_FAMILIAR = frozenset(
+    {*_OVERWRITTEN, *_REDUCTIONS, *_VIEWS, *(own for own, kind in _KINDS.items() if kind != "softmax")}
+) | names(
+    "AddN MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum Transpose Fill ConcatV2 Pack Gather "
+    "GatherV2 ResourceGather"
+)
 # For each convolution: which of its inputs, or None for its output, are the images, the weights and
 # the result of the forward op.
 _CONVOLUTIONS = {
@@ -106,6 +113,10 @@ def overwritten_inputs(node: Node, inputs: Sequence[Operand], outputs: Sequence[
     if not positions or any(own.is_measured for own in (*inputs, *outputs)):
         return ()
     return tuple([at for at in positions if inputs[at].elements == outputs[0].elements])
+
+
+def is_familiar(op_type: str) -> bool:
+    return op_type in _FAMILIAR
 
 
 def work_of(

@@ -19,7 +19,7 @@ from mtflms.graph.op_types import GIVERS, MERGES, TAKERS, has_effect, is_collect
 from mtflms.graph.placer import card_named
 from mtflms.graph.read.calls import MOST_VALUES, Calls
 from mtflms.graph.read.convolutions import Backend
-from mtflms.graph.read.op_costs import Operand, overwritten_inputs, viewed_input, work_of
+from mtflms.graph.read.op_costs import Operand, is_familiar, overwritten_inputs, viewed_input, work_of
 from mtflms.graph.read.shapes import OPAQUE_TYPES, Specs
 from mtflms.graph.step import Step
 from mtflms.graph.variables import copied_on_read, variable_of
@@ -238,6 +238,7 @@ class Builder:
             is_collective=may_block,
             stack=context.stack_of.get(node.name, ""),
             overwrites=() if node.op in context.copying else overwritten_inputs(node, operands, outputs),
+            is_familiar=is_familiar(node.op),
         )
         self.add_op(op, Site(node.name), node.name)
 
