@@ -11,6 +11,7 @@ from typing import Literal
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.python.eager import context
 
 from mtflms.graph.nodes import Node, Nodes, needed_by, producer, pruned, reached_from
 from mtflms.graph.op_types import VARIABLES, is_product, runs_a_function, written_inputs
@@ -138,7 +139,8 @@ class Step:
 
 
 def library_of(graph: tf.Graph) -> dict[str, FunctionDef]:
-    return {name: function.cached_definition for name, function in graph._functions.items()}
+    with context.graph_mode():  # Or an imported function joins the eager context, where its name may be taken.
+        return {name: function.cached_definition for name, function in graph._functions.items()}
 
 
 def functions_of(node: Node, library: Library) -> Iterator[str]:
