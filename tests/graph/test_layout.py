@@ -80,6 +80,33 @@ def test_the_replay_has_each_tensor_where_it_is(swapped):
     assert swapped["measured"] == swapped["replayed"]
 
 
+@child.case
+def read_after_assigning():
+    """As Keras's momentum is. Where that read finds the variable, and where the next run does."""
+    with tf.Graph().as_default():
+        memory = tf.get_variable(
+            "memory", [models.BATCH, models.WIDTH], initializer=tf.ones_initializer(), trainable=False
+        )
+        reads = []
+
+        def middle(x):
+            with tf.control_dependencies([memory.assign(0.5 * x, read_value=False)]):
+                reads.append(tf.raw_ops.ReadVariableOp(resource=memory.handle, dtype=tf.float32, name="late"))
+            return x + 0.1 * reads[0]
+
+        fetches, config = models.mlp(middle=middle), models.on_cards(runs.SMALL)
+        mtflms.rewrite(fetches, mtflms.SwapConfig(offload_state=False), session_config=config)
+        with tf.Session(config=config) as session:
+            session.run(tf.global_variables_initializer())
+            found = _addresses(session, fetches)
+    return [found["late:0"], *(at for name, at in found.items() if name.endswith("/DeepCopy:0"))]
+
+
+def test_a_read_after_an_assignment_holds_no_second_buffer(read_after_assigning):
+    late, *homes = read_after_assigning
+    assert late in homes
+
+
 def _with_memory(looks_up, adds):
     """It carries an activation from step to step in a resource variable."""
     memory = tf.get_variable("memory", [models.BATCH, models.WIDTH], initializer=tf.ones_initializer(), trainable=False)

@@ -14,6 +14,7 @@ from mtflms.graph.control_flow import Conditions
 from mtflms.graph.passes import identity_n, known_conditions, loop_invariants, optionals, replicas, seeded, sums
 from mtflms.graph.placer import place
 from mtflms.graph.read import shapes
+from mtflms.graph.step import library_of
 
 SEEDS = range(8)
 AS_IT_IS = tf.ConfigProto()
@@ -89,6 +90,20 @@ PASSES = {
 @pytest.fixture(scope="module")
 def steps():
     return [(step, optimize.inline(step, keeps_xla=False)) for step in map(_step, SEEDS)]
+
+
+def test_an_imported_graph_is_read_though_its_function_has_a_namesake():
+    graphs = []
+    for factor in (2.0, 3.0):
+        with tf.Graph().as_default() as graph:
+            tf.function(lambda x, factor=factor: factor * x, autograph=False)(tf.ones([]))
+        library = graph.as_graph_def().library
+        library.function[0].signature.name = "namesake"
+        with tf.Graph().as_default() as imported:
+            tf.import_graph_def(tf.GraphDef(library=library))
+        graphs.append(imported)
+    first, second = (library_of(graph)["namesake"] for graph in graphs)
+    assert first != second
 
 
 def test_inlining_leaves_no_function_and_changes_no_result(steps):
