@@ -33,6 +33,7 @@ class Hardware:
         host_room_bytes: The most that a card's plan may keep on its host.
         is_unsure: Whether the sizes of the model's own tensors are guesses so far.
         stock_unsplit_bytes: As in a AllocatorSettings. It too is measured.
+        is_declared: Whether the step was known before its variables were made, and has its cards to itself.
     """
 
     cards: Mapping[int, Card]
@@ -41,6 +42,7 @@ class Hardware:
     margin_share: float = fit.MARGIN_SHARE
     is_unsure: bool = False
     stock_unsplit_bytes: Callable[[int], int] = lambda number: 0
+    is_declared: bool = True
 
     def budgets(self, swap: SwapConfig | None) -> dict[int, int]:
         return {number: budget_bytes(card, swap) for number, card in self.cards.items()}
@@ -55,6 +57,7 @@ class Hardware:
                 self.host_room_bytes(n),
                 self.is_unsure,
                 self._allocator_settings(n, budget),
+                self.is_declared and self.cards[n].taken_bytes <= self.margin_share / 2 * budget,
             )
             for (n, budget), costs in budgets
         }

@@ -140,7 +140,7 @@ class Replay:
                     arena.give(block)
                 dying, kept = self._dying.get(position, ()), NONE
                 overwrites = step.overwrites
-                if seed and not step.is_familiar and chance.random() < seed / (_GUESSES - 1):
+                if seed and step.makes and not step.is_familiar and chance.random() < seed / (_GUESSES - 1):
                     overwrites = tuple(own for own in step.reads if size[own] == size[step.makes[0]])
                 if overwrites and step.makes and chance.random() >= doubt:
                     free = (own for own in overwrites if (own, NONE) in dying and own not in step.holds)

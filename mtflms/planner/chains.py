@@ -298,7 +298,7 @@ class _Card:
                     scratch=op.scratch,
                     takes_scratch_first=op.type == "Einsum",
                     is_loop=op.loop is not None,
-                    is_familiar=op.is_familiar or not makes,
+                    is_familiar=op.is_familiar if makes else op.type != "AssignVariableOp",  # It moves its variable.
                     host_idle=seconds - on_host,
                     card_idle=seconds - on_card,
                 )

@@ -42,7 +42,10 @@ _TIGHT, _TIGHT_IF_IRREGULAR = 1.2, 3.0
 
 @dataclass(frozen=True)
 class Room:
-    """What one card's plan may use. With `is_unsure`, its sizes are guesses, so all that is idle leaves the card."""
+    """What one card's plan may use. With `is_unsure`, its sizes are guesses, so all that is idle leaves the card.
+
+    It `is_tidy` if the variables lie side by side and nothing else is on the card, as a replay takes for granted.
+    """
 
     card_bytes: int
     costs: Costs
@@ -50,6 +53,7 @@ class Room:
     host_bytes: float = math.inf
     is_unsure: bool = False
     allocator_settings: allocator.AllocatorSettings = field(default_factory=allocator.AllocatorSettings)
+    is_tidy: bool = True
 
     @property
     def unsplit_bytes(self) -> int:
@@ -105,7 +109,7 @@ def _replayed(gaps: Gaps, room: Room) -> Schedule | None:
     if best.score[0]:  # Headroom waits on the host too.
         candidates += filter(None, (_score(best.gaps, room, 0, own) for own in (*_LESS_HEADROOM, _NO_HEADROOM)))
     elif best.score[1] > _WORTH_MORE_SEARCH * timeline.seconds:
-        amounts = _LESS_HEADROOM if timeline.is_replayed_exactly else (allocator.HEADROOM_REQUESTS,)
+        amounts = _LESS_HEADROOM if room.is_tidy and timeline.is_replayed_exactly else (allocator.HEADROOM_REQUESTS,)
         for patience in _PATIENCES[: max(1, _MORE_SEARCH_STEPS // len(timeline.steps))]:
             candidates += sweep.near_the_best(patience, amounts[-1])
         for close in dict.fromkeys(own.gaps for own in sorted(candidates, key=_SCORE)[:_CLOSE_PRICES]):
@@ -132,7 +136,7 @@ def _with_room_to_spare(best: _Candidate, room: Room) -> _Candidate:
         spare = room.card_bytes - best.gaps.timeline.fixed_bytes
         roomier = [_score(best.gaps, room, int(share * spare), best.requests) for share in _SLACK_SHARES]
         best = min([best, *filter(None, roomier)], key=_SCORE)
-    price = _PRICE_OF_SAFETY if best.gaps.timeline.is_replayed_exactly else _PRICE_OF_SAFETY**3
+    price = _PRICE_OF_SAFETY if room.is_tidy and best.gaps.timeline.is_replayed_exactly else _PRICE_OF_SAFETY**3
     for requests in _SAFER_HEADROOM if best.requests >= allocator.HEADROOM_REQUESTS else (allocator.HEADROOM_REQUESTS,):
         safer = _score(best.gaps, room, best.schedule.slack_bytes, requests)
         if safer and safer.score <= (best.score[0], price * best.score[1]):

@@ -74,6 +74,7 @@ def for_a_step(
         host_room_bytes,
         question.margin_share,
         stock_unsplit_bytes=unsplit_bytes,
+        is_declared=question.job.find_step is not None,
     )
 
 

@@ -28,7 +28,7 @@ from mtflms.runtime.plan import Plan, Question
 _FIRST_STEPS, _LATER_STEPS = 3, 8
 _MISS = 1.1
 _OTHER_BALANCE = 1.2  # Between the kernels and the link.
-_LEAST_GAIN = 0.04  # Of the step, if another plan were to add nothing to it.
+_LEAST_GAIN = 0.04  # Of stock's step, if another plan were to add nothing to it.
 _STEPS_TO_COME = 1000  # Within so many, a new plan has to repay its planning.
 
 
@@ -107,7 +107,7 @@ def with_fresh_costs(plan: Plan, question: Question, seconds: float) -> Question
     gain = min(slower * added, seconds - slower * least_seconds)
     is_same = 1 / _OTHER_BALANCE < slower * link_now / link < _OTHER_BALANCE
     repays = gain * _STEPS_TO_COME > (plan.report.value.planning_seconds or 0)
-    if is_same or gain < _LEAST_GAIN * seconds or not repays:
+    if is_same or gain < _LEAST_GAIN * slower * least_seconds or not repays:
         return None
     terminal.print_line("the kernels or the link are not as planned for, so another plan is tried")
     return dataclasses.replace(question, costs=fresh)

@@ -86,6 +86,7 @@ class Forecaster:
             {number: Card(f"GPU:{number}", machine.card_bytes) for number in self._cards},
             lambda: [self._costs] * len(self._cards),
             lambda number: self._host_room_bytes / len(self._cards),
+            is_declared=capture.on_host is None,
         )
         self._decision: Decision | None = None
         self._refused: Refused | None = None
