@@ -140,6 +140,17 @@ def measure_roofline(target: str, config: tf.ConfigProto, card: str, room_bytes:
     return Roofline(launch, units), large_enough
 
 
+def measure_mixed_launch(target: str, config: tf.ConfigProto, card: str) -> float:
+    """What a small op takes among others of many kinds, whose code and data are not at hand as one op's repeats are."""
+    with _bench(target, config) as seconds, tf.device(card):
+        first = x = tf.fill([4, 16, 64], 0.25)
+        weights, count = tf.fill([64, 64], 0.01), 0
+        for _ in range(100):
+            normed = x * tf.rsqrt(tf.reduce_sum(tf.square(x), 2, keepdims=True))
+            x, count = tf.maximum(tf.transpose(tf.einsum("abc,cd->bad", normed, weights), [1, 0, 2]), x) + x, count + 8
+        return max(seconds(x.op) - seconds(first.op), 0.0) / count
+
+
 def measure_matmul(
     target: str, config: tf.ConfigProto, card: str, room_bytes: int, dtype: str = "float32", most_rows: int = 2048
 ) -> float:

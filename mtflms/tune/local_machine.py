@@ -42,10 +42,14 @@ def measure(count: int | None, recorded: bool) -> Machine:
     timed, rows = calibration.recorded_times(used[0]) if recorded else {}, 256 if used[0].is_emulated else 1 << 17
     flop_seconds = {own: probes.measure_matmul("", config, used[0].name, card_bytes, own, rows) for own in FORMATS}
 
+    launch = max(slowest.roofline.launch_seconds, probes.measure_mixed_launch("", config, used[0].name))
+
     def in_format(dtype: str) -> Costs:
         ratio, units = flop_seconds[dtype] / flop_seconds["float32"], slowest.roofline.unit_seconds
         units = {kind: seconds * (ratio if Work(kind).is_heavy else 1) for kind, seconds in units.items()}
-        return Costs(dataclasses.replace(slowest.roofline, unit_seconds=units, timed=timed), slowest.link)
+        return Costs(
+            dataclasses.replace(slowest.roofline, launch_seconds=launch, unit_seconds=units, timed=timed), slowest.link
+        )
 
     by_format = {dtype: in_format(dtype) for dtype in FORMATS}
     return Machine(title, card_bytes, by_format, peer, len(used), is_here=True, is_emulated=used[0].is_emulated)
