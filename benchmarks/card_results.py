@@ -61,7 +61,7 @@ class Row:
             *(shown(self.peak_bytes, MIB, ",.0f"), shown(self.step_seconds, 1e-3, ",.1f")),
             *(str(paired.slowdown(self.rounds) or ""), str(len(self.rounds) or ""), shown(self.loss_gap, 1, ".0e")),
             shown(plan.get("predicted_seconds"), 1e-3, ",.1f"),
-            shown(plan.get("predicted_seconds"), plan.get("unswapped_seconds", 1), ".2f"),
+            shown(plan.get("predicted_seconds"), plan.get("stock_seconds", 1), ".2f"),
             *(shown(plan.get(f"{name}_bytes"), MIB, ",.0f") for name in ("predicted_peak", "to_host", "recomputed")),
             self.state.replace("|", "/"),
         ]

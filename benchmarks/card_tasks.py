@@ -77,7 +77,7 @@ class Tasks:
         swap = mtflms.SwapConfig(recompute=recompute)
         device = mtflms.rewrite(self._training.fetches, swap, session_config=self._config).devices[0]
         plan = {name: getattr(device, name) for name in ("predicted_peak_bytes", "to_host_bytes", "recomputed_bytes")}
-        times = ("predicted_seconds", "unswapped_seconds", "to_host_bytes_per_second", "to_device_bytes_per_second")
+        times = ("predicted_seconds", "stock_seconds", "to_host_bytes_per_second", "to_device_bytes_per_second")
         return plan | {name: getattr(device.timing, name) for name in times if device.timing}
 
     def initialize(self) -> None:

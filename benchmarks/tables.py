@@ -63,8 +63,8 @@ def _row(stock: Trial, trial: Trial, link: str, slowdown: Slowdown | None) -> li
         return [*row, "**fails**", *[""] * (len(_RUN) - 3)]
     device, timing = trial.report.devices[0], phrases.whole_step(trial.report.devices)
     ratios = (
-        timing.predicted_seconds / timing.unswapped_seconds,
-        timing.lower_bound_seconds / timing.unswapped_seconds,
+        timing.predicted_seconds / timing.stock_seconds,
+        timing.lower_bound_seconds / timing.stock_seconds,
         timing.predicted_seconds / trial.step_seconds,
     )
     sizes = (trial.peak_bytes, device.predicted_peak_bytes, device.to_host_bytes, device.recomputed_bytes)

@@ -54,6 +54,7 @@ NAMED = {
     "t5-mini-bfloat16": MINI.but(batch=2, dtype="bfloat16"),
     "t5-wide-adam": MINI.but(d_model=768, d_ff=3072, heads=12, adam=True, batch=1, inputs=128, targets=32),
     "t5-small": Workload(layers=6, d_model=512, d_ff=2048, heads=8, vocabulary=32128, batch=4, inputs=512, targets=128),
+    "t5-long": MINI.but(layers=2, d_model=128, d_ff=512, d_kv=32, batch=1, inputs=2048, targets=128),
     "gated-deep": Workload(
         layers=7, d_model=192, d_ff=512, heads=3, vocabulary=2048, inputs=192, targets=96, gated=True
     ),

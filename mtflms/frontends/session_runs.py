@@ -267,7 +267,7 @@ class SessionRuns:
         def only_looks(node: Node) -> bool:
             return is_pure(node.op) or holds_state(node) or node.op.startswith(("IteratorFromString", "ReadVariable"))
 
-        known = reading.from_pipelines(step)
+        known = {} if self._declared and self._declared.read.fixed else reading.from_pipelines(step)
         awaited = {*step.targets, *(name for node in step.nodes.values() for name in node.after)}
         ops = (
             step.source_op(n)

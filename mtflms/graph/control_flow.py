@@ -7,6 +7,8 @@ that has a dead input, of either kind, up to a Merge.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from mtflms.graph.nodes import Node, Nodes, behind, forward_inputs, inputs_first, port, producer
@@ -72,6 +74,27 @@ def split_into_frames(nodes: Nodes) -> Frame:
 
         frame.members = inputs_first(frame.members, inputs)
     return top
+
+
+def masks_behind(nodes: Nodes, top: Frame, marked: Sequence[str]) -> dict[str, int]:
+    """For each node, a bit for each of the `marked` that it waits for or is. An Exit waits for its whole loop."""
+    masks = {name: 1 << number for number, name in enumerate(marked)}
+
+    def join(name: str, others: Iterable[str]) -> None:
+        masks[name] = functools.reduce(int.__or__, (masks.get(other, 0) for other in others), masks.get(name, 0))
+
+    def walk(frame: Frame) -> None:
+        for member in frame.members:
+            for name in member.enters if isinstance(member, Frame) else [member]:
+                join(name, forward_inputs(nodes, name))
+            if isinstance(member, Frame):
+                walk(member)
+                join(member.name, member.names)
+                for name in member.exits:
+                    join(name, [member.name, *nodes[name].before])
+
+    walk(top)
+    return masks
 
 
 def is_loop_switch(nodes: Nodes, node: Node) -> bool:

@@ -34,6 +34,18 @@ ALIASES = SWITCHES | names(
     "Identity RefIdentity Reshape ExpandDims Squeeze StopGradient PreventGradient Bitcast EnsureShape "
     "NextIteration RefNextIteration DestroyTemporaryVariable"
 )
+RESHAPES = names("Reshape ExpandDims Squeeze")
+REDUCTIONS = names("Sum Mean Max Min Prod All Any")
+COMPARISONS = names("Equal NotEqual Less LessEqual Greater GreaterEqual")
+# Each element of their result comes from the same element of each input, or of its broadcast.
+ELEMENTWISE = COMPARISONS | names(
+    "Identity Snapshot StopGradient PreventGradient Cast ZerosLike OnesLike Abs Neg Sign Floor Ceil Round Exp Expm1 "
+    "Log Log1p Sqrt Rsqrt Square Reciprocal Erf Erfc Sin Cos Tanh Sigmoid Relu Relu6 Elu Selu LeakyRelu Softplus "
+    "Softsign IsFinite IsNan IsInf LogicalNot LogicalAnd LogicalOr Add AddV2 AddN Sub Mul MulNoNan Div RealDiv "
+    "DivNoNan FloorDiv FloorMod Maximum Minimum Pow SquaredDifference Xlogy Xdivy Select SelectV2 TanhGrad "
+    "SigmoidGrad SqrtGrad RsqrtGrad ReciprocalGrad ReluGrad Relu6Grad EluGrad SeluGrad LeakyReluGrad SoftplusGrad "
+    "SoftsignGrad"
+)
 
 # The rest are the starts of names.
 BATCH_SOURCES = ("IteratorGetNext", "MultiDeviceIteratorGetNext", "QueueDequeue")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,13 +13,11 @@ from mtflms.devices.cards import Card
 from mtflms.devices.host_memory import Use
 from mtflms.planner import early_places, fit, pinned
 from mtflms.planner.allocator import AllocatorSettings
-from mtflms.planner.costs import ASSUMED_ROOFLINE, Costs, Roofline
+from mtflms.planner.costs import ASSUMED_ROOFLINE, Costs
 from mtflms.planner.estimates import stock_profile
 from mtflms.planner.planner import NoRoomError
 from mtflms.planner.program import HOST, Program
 from mtflms.planner.search import Room
-from mtflms.report import describe
-from mtflms.report.model import Device
 from mtflms.units import MIB
 
 Action = Literal["rewritten", "ordered", "left_alone", "disabled", "not_planned"]
@@ -76,6 +75,14 @@ class Decision:
     action: Action
     fitted: fit.Fit | None = None
 
+    @property
+    def seconds(self) -> float:
+        return sum(own.simulation.seconds for own in self.fitted.plan.cards.values()) if self.fitted else 0.0
+
+    @property
+    def unswapped_seconds(self) -> float:
+        return sum(own.stock.seconds for own in self.fitted.plan.cards.values()) if self.fitted else 0.0
+
     def host_state(self, program: Program) -> frozenset[str]:
         """The tensors of the variables that live on the host."""
         pieces = self.fitted.on_host if self.fitted else ()
@@ -102,19 +109,16 @@ def budget_bytes(card: Card, swap: SwapConfig | None) -> int:
     return max(1, min(asked, card.limit_bytes - card.taken_bytes))
 
 
-def decide(program: Program, hardware: Hardware, swap: SwapConfig | None, on_host: Collection[str] | None) -> Decision:
-    """Raises NoRoomError. `on_host` is as for `fit.fit`. With no `swap`, only placement is being checked."""
-    if swap is None or not hardware.cards:
-        return Decision("not_planned")
-    if not swap.enabled:
-        return Decision("disabled")
+def decide(program: Program, hardware: Hardware, swap: SwapConfig, on_host: Collection[str] | None) -> Decision:
+    """Raises NoRoomError. `on_host` is as for `fit.fit`."""
     budgets = hardware.budgets(swap)
-    if not (on_host or hardware.is_unsure) and fit.fits_in_any_order(program, budgets, hardware.margin_share):
+    may_run_as_it_is = not (on_host or program.needs_a_plan)
+    if may_run_as_it_is and not hardware.is_unsure and fit.fits_in_any_order(program, budgets, hardware.margin_share):
         return Decision("left_alone")
     try:
         fitted = fit.fit(program, hardware.rooms(swap), hardware.margin_share, swap.offload_state, on_host)
     except NoRoomError as error:
-        if not on_host and all(stock_bytes(program, card) <= budget for card, budget in budgets.items()):
+        if may_run_as_it_is and all(stock_bytes(program, card) <= budget for card, budget in budgets.items()):
             return Decision("left_alone")  # Stock's kernels write over their inputs, which no plan counts on.
         raise _for_another_run(error, program, hardware, swap, on_host) from None
     traffic = [fitted.plan.traffic(card) for card in hardware.cards]
@@ -166,32 +170,10 @@ def _rooms(hardware: Hardware, swap: SwapConfig, budget_bytes: int) -> dict[int,
 
 
 def _as_stock(program: Program, hardware: Hardware) -> int:
+    if program.needs_a_plan:
+        return sys.maxsize
     return _whole_mib(max(stock_bytes(program, card) for card in hardware.cards))
 
 
 def _whole_mib(size_bytes: int) -> int:
     return -(-size_bytes // MIB) * MIB
-
-
-def devices_of(
-    program: Program,
-    decision: Decision | None,
-    hardware: Hardware,
-    swap: SwapConfig | None,
-    dimensions: Mapping[str, str],
-    roofline: Roofline = ASSUMED_ROOFLINE,
-) -> tuple[Device, ...]:
-    """The report's account of each card. `roofline` serves where there is no plan."""
-    devices = []
-    for number, budget in hardware.budgets(swap).items():
-        card, fitted = hardware.cards[number], decision and decision.fitted
-        device = Device(card.label, card.description, card.is_emulated, budget)
-        room = fitted.plan.cards[number].room if fitted else None
-        device = describe.describe_stock(device, program, number, room.costs.roofline if room else roofline, dimensions)
-        if fitted and room:
-            device = dataclasses.replace(device, margin_bytes=budget - room.card_bytes)
-            device = describe.describe_plan(device, fitted.plan, number, fit.bytes_of(fitted.on_host, number))
-        elif decision and decision.action == "left_alone":
-            device = dataclasses.replace(device, predicted_peak_bytes=device.unswapped_peak_bytes)
-        devices.append(device)
-    return tuple(devices)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +16,9 @@ from mtflms.devices.cards import Card
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding, gin_flag
 from mtflms.graph.capture import input_pipelines
+from mtflms.graph.draft import Shaped
 from mtflms.graph.ibm_options import Limits
-from mtflms.graph.nodes import Shape, needed_by, producer
+from mtflms.graph.nodes import Shape, needed_by, port, producer
 from mtflms.graph.op_types import BATCH_SOURCES, is_input, is_product
 from mtflms.graph.passes import replicas, sizes, sums
 from mtflms.graph.read import shapes
@@ -27,15 +29,36 @@ from mtflms.graph.read.reader import Context, Reading
 from mtflms.graph.step import LOOPS_OVER_A_DATASET, Step
 from mtflms.pipeline import planning
 from mtflms.planner import fit
+from mtflms.planner.program import Program
 from mtflms.planner.state import LEAST_BYTES
 
 
+class Stage(NamedTuple):
+    """What one of the passes that need shapes has done."""
+
+    name: str
+    before: Shaped
+    after: Shaped
+
+
 class Read(NamedTuple):
-    """A step as the planner sees it, for inputs of one size. `context.step` has the nodes that the Reading names."""
+    """A step as the planner sees it, for inputs of one size. `context.step` has the nodes that the Reading names.
+
+    Attributes:
+        stock: The Program before the `stages`, if there are any.
+        fixed: The shapes of open inputs, if it is right for just these and for no smaller ones.
+    """
 
     context: Context
     reading: Reading
     watch: sizes.Watch | None = None
+    stages: tuple[Stage, ...] = ()
+    stock: Program | None = None
+    fixed: Mapping[str, Shape] | None = None
+
+    @property
+    def program(self) -> Program:
+        return self.reading.program
 
     @classmethod
     def of(cls, context: Context) -> Read:
@@ -43,7 +66,14 @@ class Read(NamedTuple):
         return cls(context, read_step(context, ranks.fusion_buffers()))
 
     def resized(self, resize: Callable[[Shape], Shape]) -> Read:
-        return Read.of(dataclasses.replace(self.context, resize=resize))
+        """It cannot run, since its constants are those of the old sizes."""
+
+        def of(spec: shapes.Spec) -> shapes.Spec:
+            trips = spec.trips and resize((spec.trips,))[0]
+            return spec._replace(shape=spec.shape and resize(spec.shape), trips=trips)
+
+        specs = {name: tuple(map(of, own)) for name, own in self.context.specs.items()}
+        return Read.of(dataclasses.replace(self.context, specs=specs, is_resized=True))
 
     def for_inputs(self, known: Mapping[str, Shape]) -> Read:
         return Read.of(dataclasses.replace(self.context, specs=_specs(self.context.step, known), calls=Calls()))
@@ -114,6 +144,19 @@ def inputs_of(step: Step) -> dict[str, tf.TensorShape]:
                 tensor.name: tensor.shape for tensor in op.outputs if tensor.dtype not in (tf.resource, tf.variant)
             }
     return found
+
+
+def with_fixed_inputs(step: Step, known: Mapping[str, Shape]) -> Step:
+    """The captured step for just these shapes, so that Grappler works out all that follows from them."""
+    nodes = dict(step.nodes)
+    for name, shape in known.items():
+        if (node := nodes[producer(name)]).op == "Placeholder":
+            nodes[node.name] = node.with_attrs(shape=tf.TensorShape(shape), _output_shapes=None)
+        else:
+            listed = copy.deepcopy(node.attrs["output_shapes"])
+            listed.list.shape[port(name)].CopyFrom(tf.TensorShape(shape).as_proto())
+            nodes[node.name] = node.with_attrs(output_shapes=listed, _output_shapes=None)
+    return dataclasses.replace(step, nodes=nodes, has_static_feeds=True)
 
 
 def from_pipelines(step: Step) -> dict[str, Shape]:

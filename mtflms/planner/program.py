@@ -100,6 +100,7 @@ class Program:
     Attributes:
         targets: The ops that the step runs.
         results: The tensors that must still exist when it ends.
+        needs_a_plan: Whether it may not run as it is, however much room there is.
     """
 
     cards: tuple[str, ...]
@@ -107,6 +108,7 @@ class Program:
     tensors: tuple[Tensor, ...]
     targets: tuple[int, ...]
     results: tuple[int, ...] = ()
+    needs_a_plan: bool = False
 
     @cached_property
     def buffer_of(self) -> list[int]:

@@ -37,10 +37,9 @@ def sizes_of(program: Program) -> Sizes:
 
 def that_fits(program: Program, now: Sizes, budget_bytes: int, fits: Callable[[Program], bool]) -> Sizes | None:
     """The first of `_candidates` for which `fits` holds."""
-    tables = large_tables(program)
     for sizes in _candidates(now):
         smaller = _Scaler(program, now, sizes).scaled(program, ())
-        if max(_op_bytes(own, op, tables) for own, op, _ in smaller.all_ops()) <= budget_bytes and fits(smaller):
+        if largest_op_bytes(smaller) <= budget_bytes and fits(smaller):
             return sizes
     return None
 
@@ -54,16 +53,23 @@ def _candidates(now: Sizes) -> Iterator[Sizes]:
     yield from (Sizes(1, lengths, True) for lengths in (now.lengths, *shorter[-1:]))
 
 
+def largest_op_bytes(program: Program) -> int:
+    """No smaller card can have a plan. It takes far less time to find than the smallest that does."""
+    tables = large_tables(program)
+    return max(_op_bytes(own, op, tables) for own, op, _ in program.all_ops())
+
+
 def _op_bytes(program: Program, op: Op, tables: Collection[int]) -> int:
     """No more than the op needs of a card. What uses a stack or a table may go to the host."""
-    tensors = [program.tensors[own] for own in {program.buffer_of[tensor] for tensor in op.inputs + op.outputs}]
+    used = op.inputs + (() if op.overwrites or op.work.is_in_place else op.outputs)
+    tensors = [program.tensors[own] for own in {program.buffer_of[tensor] for tensor in used}]
     may_go = (
         op.loop or op.stack or op.type.startswith(LOOKUPS) or any(math.prod(own.shape) in tables for own in tensors)
     )
     return (
         0
         if may_go or op.work.kind == "free"
-        else sum(own.bytes for own in tensors if own.card != HOST and own.role == "value")
+        else sum(own.bytes for own in tensors if own.card == op.card != HOST and own.role == "value")
     )
 
 

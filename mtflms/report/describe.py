@@ -15,7 +15,7 @@ from mtflms.planner.estimates import Profile, stock_profile
 from mtflms.planner.planner import Plan
 from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program
 from mtflms.planner.timeline import activation_peak
-from mtflms.report.model import Device, Span, TensorRow, Timing
+from mtflms.report.model import Device, Saving, Span, TensorRow, Timing
 from mtflms.report.scopes import layer_of
 
 _CURVE_POINTS = 2000
@@ -25,6 +25,7 @@ _KINDS: dict[str, Literal["variable", "activation"]] = {
     "stack": "activation",
     "open stack": "activation",
 }
+_AVOIDED = "the step does without it, or makes it in slices or in another layout"
 _ROW_SHARE = 1 / 4096  # A tensor gets a row if it is at least this share of the unswapped peak.
 
 
@@ -57,6 +58,26 @@ def describe_stock(
         unswapped_peak_bytes=profile.peak_bytes,
         unswapped_curve=_curve(profile.clock[:-1], profile.usage, profile.clock[-1]),
         tensors=rows,
+    )
+
+
+def beside_stock(device: Device, stock: Device, passes: tuple[Saving, ...]) -> Device:
+    """For a step that passes have changed. What the Device says of the step without mtflms becomes true of stock's."""
+    own = {row.name: dataclasses.replace(row, at_unswapped_peak=False) for row in device.tensors}
+    rows = [
+        dataclasses.replace(own.pop(row.name), at_unswapped_peak=row.at_unswapped_peak)
+        if row.name in own
+        else dataclasses.replace(row, action="avoided", reason=_AVOIDED, at_planned_peak=False)
+        for row in stock.tensors
+    ]
+    saved_seconds = sum(saving.seconds for saving in passes)
+    return dataclasses.replace(
+        device,
+        unswapped_peak_bytes=stock.unswapped_peak_bytes,
+        unswapped_curve=stock.unswapped_curve,
+        tensors=(*rows, *own.values()),
+        timing=device.timing and dataclasses.replace(device.timing, saved_seconds=saved_seconds),
+        passes=passes,
     )
 
 

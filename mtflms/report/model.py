@@ -45,7 +45,7 @@ class TensorRow:
     shape: tuple[int, ...]
     dimensions: str  # Mesh TF's names and layout, such as "batch=8, heads=4/model, length=256"; else empty.
     bytes: int
-    action: Literal["kept", "swapped", "recomputed", "streamed"]
+    action: Literal["kept", "swapped", "recomputed", "streamed", "avoided"]
     reason: str
     at_unswapped_peak: bool
     at_planned_peak: bool
@@ -70,6 +70,7 @@ class Timing:
         recompute_seconds: What repeats add to the step. The rest of what the plan adds goes to copies.
         timed_share: Of the kernels' time, the part that rests on their own times, and not on a roofline.
         measured_seconds: The median of a few steps, on all cards together.
+        saved_seconds: What the passes have taken off stock's step, to make it `unswapped_seconds`.
     """
 
     unswapped_seconds: float
@@ -82,6 +83,23 @@ class Timing:
     recompute_seconds: float = 0.0
     timed_share: float = 0.0
     measured_seconds: float | None = None
+    saved_seconds: float = 0.0
+
+    @property
+    def stock_seconds(self) -> float:
+        return self.unswapped_seconds + self.saved_seconds
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What one pass has done to a step: the kernels that it took out and put in, and the largest tensor of each."""
+
+    name: str
+    seconds: float
+    kernels_before: int
+    kernels_after: int
+    largest_bytes_before: int
+    largest_bytes_after: int
 
 
 @dataclass(frozen=True)
@@ -107,6 +125,7 @@ class Device:
     planned_curve: tuple[tuple[float, int], ...] = ()
     tensors: tuple[TensorRow, ...] = ()
     spans: tuple[Span, ...] = ()
+    passes: tuple[Saving, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,24 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from mtflms.findings import SEVERITIES, Finding
-from mtflms.report.model import Device, Report, Timing
+from mtflms.report.model import Device, Report, Saving, Timing
 from mtflms.units import format_size
 
 ACTIONS = {
     "rewritten": "Tensors move to the host or are recomputed, so that the step stays within the budget.",
     "ordered": "The step fits once its ops run in a fixed order, so nothing moves.",
-    "left_alone": "The step fits in any order, so the graph is left alone.",
+    "left_alone": "The step fits in any order, so it needs no plan.",
     "disabled": "Swapping is off (SwapConfig.enabled=False), so the stock graph runs.",
     "not_planned": "No memory plan was made.",
+}
+PASSES = {
+    "integers": "grids of integers",
+    "one_hots": "lookups",
+    "broadcasts": "broadcasts",
+    "layouts": "layouts",
+    "slices": "slices",
+    "labels": "labels",
+    "fusions": "XLA",
 }
 _BINDS = {"compute": "compute", "link": "the link", "one op": "one op"}
 
@@ -76,11 +85,11 @@ def card_kind(device: Device) -> str:
 
 def slowdown(timing: Timing | None) -> float | None:
     """The predicted step time over stock's."""
-    return timing.predicted_seconds / timing.unswapped_seconds if timing and timing.unswapped_seconds > 0 else None
+    return timing.predicted_seconds / timing.stock_seconds if timing and timing.stock_seconds > 0 else None
 
 
 def lower_bound(timing: Timing) -> str:
-    return f"lower bound {timing.lower_bound_seconds / timing.unswapped_seconds:.2f}x, set by {_BINDS[timing.bound_by]}"
+    return f"lower bound {timing.lower_bound_seconds / timing.stock_seconds:.2f}x, set by {_BINDS[timing.bound_by]}"
 
 
 def kernels(timed_share: float) -> str:
@@ -96,7 +105,7 @@ def whole_step(devices: Iterable[Device]) -> Timing | None:
     if not timed:
         return None
     last, is_emulated = max(timed, key=lambda own: own[0].predicted_seconds)
-    parts = ("unswapped_seconds", "predicted_seconds", "lower_bound_seconds", "recompute_seconds") * is_emulated
+    parts = [f"{own}_seconds" for own in ("unswapped", "predicted", "lower_bound", "recompute", "saved")] * is_emulated
     sums: dict[str, Any] = {part: sum(getattr(own, part) for own, _ in timed) for part in parts}
     return dataclasses.replace(last, **sums)
 
@@ -128,6 +137,12 @@ def moves(device: Device) -> str:
         (device.host_state_bytes, "of state kept on the host"),
     )
     return ", ".join(f"{format_size(size)} {what}" for size, what in parts if size) or "nothing"
+
+
+def saving(own: Saving) -> str:
+    time = f"{duration(abs(own.seconds))} {'less' if own.seconds >= 0 else 'more'} a step (predicted)"
+    before, after = map(format_size, (own.largest_bytes_before, own.largest_bytes_after))
+    return f"{time}; kernels {own.kernels_before:,} to {own.kernels_after:,}; their largest tensor {before} to {after}"
 
 
 def shell_command(argv: Iterable[str]) -> str:

@@ -85,6 +85,7 @@ def _plan_rows(device: Device) -> Iterator[tuple[str, str]]:
         yield "the step needs", format_size(device.unswapped_peak_bytes) + resident
     if device.budget_bytes is not None:
         yield "budget", format_size(device.budget_bytes)
+    yield from ((phrases.PASSES.get(own.name, own.name), phrases.saving(own)) for own in device.passes)
     if device.predicted_peak_bytes is not None:
         yield "moves", phrases.moves(device)
         yield "predicted peak", format_size(device.predicted_peak_bytes)

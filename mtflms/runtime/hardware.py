@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 def for_a_step(
     question: Question, read: Read, swap: SwapConfig | None, hosts: Callable[[], Hosts], afresh: bool = False
-) -> Hardware:
-    """With `afresh`, its costs are those of this moment, and a speed that is given for the link is only a limit."""
+) -> Callable[[Read], Hardware]:
+    """For each form of the step. With `afresh`, costs are those of this moment, and a link's given speed is a limit."""
     session, on_host, program = question.session, question.on_host, read.reading.program
     cards = {number: question.preparation.cards[number] for number in planning.used_cards(program)}
     # The plan counts the step's variables, so they are not what others have taken.
@@ -42,22 +42,27 @@ def for_a_step(
     def free_bytes() -> int:
         return max(MIB // 4, min(planning.budget_bytes(card, swap) - own_bytes[n] for n, card in cards.items()))
 
+    used = list(cards.values())
+
     @functools.cache
-    def costs() -> Sequence[Costs]:
+    def plain_costs() -> Sequence[Costs]:
         assert swap is not None
-        if question.costs and not afresh:
-            return question.costs
-        used, speed = list(cards.values()), swap._link_bytes_per_second()
-        pinned_bytes = min(free_bytes(), max(MIB // 4, hosts().budget_bytes // 4))
+        speed, pinned_bytes = swap._link_bytes_per_second(), min(free_bytes(), max(MIB // 4, hosts().budget_bytes // 4))
         found = ranks.costs_of(used, None if afresh else speed, session, free_bytes(), pinned_bytes)
-        if afresh and speed and found[0].link.to_card_bytes_per_second > speed:
-            found = ranks.costs_of(used, speed, session, free_bytes())
+        is_limited = afresh and speed and found[0].link.to_card_bytes_per_second > speed
+        return ranks.costs_of(used, speed, session, free_bytes()) if is_limited else found
+
+    def costs(form: Read) -> Sequence[Costs]:
+        ops = form.program, form.context.calls
+        if question.costs and not afresh:
+            return [
+                Costs(step_costs.with_times(own.roofline, *ops, own.roofline.timed), own.link) for own in question.costs
+            ]
+        found = plain_costs()
         if session is None or session.target:  # Ops are timed by a trace of this process's own executor.
             return found
         with ranks.in_turn():
-            rooflines = step_costs.rooflines(
-                program, read.context.calls, used, [own.roofline for own in found], session, free_bytes(), afresh
-            )
+            rooflines = step_costs.rooflines(*ops, used, [own.roofline for own in found], session, free_bytes(), afresh)
         return [Costs(roofline, own.link) for roofline, own in zip(rooflines, found, strict=True)]
 
     def unsplit_bytes(number: int) -> int:
@@ -68,13 +73,14 @@ def for_a_step(
     def host_room_bytes(number: int) -> float:
         return hosts().room_bytes(number)
 
-    return Hardware(
+    return lambda form: Hardware(
         cards,
-        costs,
+        functools.cache(lambda: costs(form)),
         host_room_bytes,
         question.margin_share,
-        stock_unsplit_bytes=unsplit_bytes,
-        is_declared=question.job.find_step is not None,
+        not question.measured and form.has_unsized_products,
+        unsplit_bytes,
+        question.job.find_step is not None,
     )
 
 
@@ -95,7 +101,7 @@ def copying_ops(read: Read, hardware: Hardware, session: Session) -> frozenset[s
     """The step's types of op that were expected to write over an input, and on these cards do not."""
     forms = {}
     for program, op, _ in read.reading.program.all_ops():
-        if op.overwrites and op.card != HOST:
+        if op.overwrites and op.card != HOST and op.work.kind != "part":
             made, *given = (math.prod(program.tensors[own].shape) for own in (op.outputs[0], *op.inputs))
             sides = tuple(2 if size == made else int(size > 1) for size in given)
             dtype = program.tensors[op.outputs[0]].dtype

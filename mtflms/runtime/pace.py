@@ -93,7 +93,7 @@ def with_fresh_costs(plan: Plan, question: Question, seconds: float) -> Question
     assert plan.decision.fitted is not None
     program, cards = plan.read.reading.program, plan.decision.fitted.plan.cards
     hosts = question.hosts(plan.swap, list(cards))
-    fresh = hardware.for_a_step(question, plan.read, plan.swap, lambda: hosts, afresh=True).costs()
+    fresh = hardware.for_a_step(question, plan.read, plan.swap, lambda: hosts, afresh=True)(plan.read).costs()
     (kernels, link), (kernels_now, link_now) = (
         _totals(program, list(cards), costs) for costs in ([own.room.costs for own in cards.values()], fresh)
     )

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,7 +28,9 @@ from mtflms.graph.op_types import is_collective, is_product
 from mtflms.graph.passes import seeded
 from mtflms.graph.read.bounds import BY_THE_DATA
 from mtflms.graph.step import Step
-from mtflms.pipeline import does_not_fit, planning, proof, reading
+from mtflms.pipeline import accounts, choosing, does_not_fit, planning, proof, reading
+from mtflms.pipeline.choosing import Choice
+from mtflms.pipeline.forms import Forms
 from mtflms.pipeline.model_facts import ModelFacts
 from mtflms.pipeline.planning import Decision, Hardware
 from mtflms.pipeline.prepare import Preparation
@@ -76,6 +78,7 @@ class Question:
         has_usual_margin: Whether it does without that, and without the wider margin that its Job has come to ask for.
         copying: As in a Context.
         costs: Those of its cards, if they have just been measured.
+        may_copy: Whether anything but stock's own graph can run.
         prepared: Grappler takes seconds, so its results for this step are kept here, by `truths`.
     """
 
@@ -95,6 +98,7 @@ class Question:
     has_usual_margin: bool = False
     copying: frozenset[str] = frozenset()
     costs: Sequence[Costs] = ()
+    may_copy: bool = True
 
     @property
     def margin_share(self) -> float:
@@ -133,9 +137,10 @@ class Question:
         given, is_strict = swap.shapes if swap else {}, self.on_host is None
         return reading.largest_shapes(self.step, self.seen, given, self.model.features, batch_size, is_strict)
 
-    def read(self, swap: SwapConfig | None) -> tuple[Read, list[Finding]]:
+    def read(self, swap: SwapConfig | None, fixed: Collection[str] = ()) -> tuple[Read, list[Finding]]:
         """Prepares and reads the step. Raises ConfigError for what the user can put right."""
-        cards, known, key = self.preparation.cards, self.shapes(swap), frozenset(self.truths.items())
+        cards, key = self.preparation.cards, frozenset(self.truths.items())
+        known = {name: shape for name, shape in self.shapes(swap).items() if name not in fixed}
         limits, unmatched = self.job.limits.checked_against(self.step, self.preparation.names)
         if key not in self.prepared:
             self.prepared[key] = self.preparation.for_a_plan(self.step, self.truths)
@@ -164,6 +169,21 @@ class Question:
             return read, reading.doubts(read)
         reading.require_matches(self.step, read.context, swap)
         return read, [*reading.doubts(read), *unmatched]
+
+    def forms(self, stock: Read, swap: SwapConfig) -> Forms:
+        return Forms(stock, swap.recompute, lambda: self._with_fixed_shapes(swap))
+
+    def _with_fixed_shapes(self, swap: SwapConfig) -> Read | None:
+        """Only a batch that is fed shows its shape. A declared step's will be, and then gets a plan of its own."""
+        known, nodes = self.shapes(swap) if self.on_host is None else self.seen, self.step.nodes
+        names = [name for name, shape in reading.inputs_of(self.step).items() if not shape.is_fully_defined()]
+        fixed = {
+            n: known[n] for n in names if n in known and nodes[producer(n)].op in ("Placeholder", "IteratorGetNext")
+        }
+        if not fixed:
+            return None
+        own = dataclasses.replace(self, step=reading.with_fixed_inputs(self.step, fixed), prepared={})
+        return own.read(swap, fixed)[0]._replace(fixed=fixed)
 
 
 @dataclass(eq=False)
@@ -209,7 +229,8 @@ class Plan:
         if self.proven:
             return self.proven.applied.step
         if self.decision.action == "left_alone" and not _has_compiled_work(question):
-            return self.read.context.step if self.read.watch else question.prepared[frozenset(question.truths.items())]
+            is_changed = self.read.watch or self.read.stages
+            return self.read.context.step if is_changed else question.prepared[frozenset(question.truths.items())]
         return question.preparation.without_a_plan(question.step)
 
 
@@ -233,11 +254,9 @@ def make_plan(question: Question) -> Plan:
 
         used = planning.used_cards(program)
         hosts = functools.cache(lambda: question.hosts(swap, used))
-        hardware = machine.for_a_step(question, read, swap, hosts)
-        hardware = dataclasses.replace(hardware, is_unsure=not question.measured and read.has_unsized_products)
-        try:
-            decision = planning.decide(program, hardware, swap, question.on_host)
-        except NoRoomError as error:
+        choice = _choose(question, read, swap, hosts)
+        read, program, hardware, decision = choice.form, choice.form.program, choice.hardware, choice.outcome
+        if isinstance(decision, NoRoomError):
             assert swap is not None
             if question.measured and question.growth > 1:
                 return make_plan(dataclasses.replace(question, growth=1))
@@ -245,7 +264,7 @@ def make_plan(question: Question) -> Plan:
                 return make_plan(dataclasses.replace(question, has_usual_margin=True))
             if _may_hope(question, read, hardware, swap):
                 return make_plan(dataclasses.replace(question, is_hopeful=True))
-            refused = does_not_fit.Refused(error, program, hardware, swap, question.on_host)
+            refused = does_not_fit.Refused(decision, program, hardware, swap, question.on_host)
             raise refused.error_for_a_run(model, settings.limits) from None
         if (
             decision.fitted
@@ -254,9 +273,8 @@ def make_plan(question: Question) -> Plan:
             and (copying := machine.copying_ops(read, hardware, session))
         ):
             return make_plan(dataclasses.replace(question, copying=question.copying | copying))
-        report.set(
-            action=decision.action, devices=planning.devices_of(program, decision, hardware, swap, model.dimensions())
-        )
+        devices = accounts.devices_of(accounts.Outline.of(read), decision, hardware, swap, model.dimensions())
+        report.set(action=decision.action, devices=devices)
         proven = growth = None
         if decision.fitted:
             # The probes have used the pinned pool meanwhile.
@@ -272,6 +290,16 @@ def make_plan(question: Question) -> Plan:
     if not report.is_quiet:
         terminal.print_plan(journal.without_noted(report.value))
     return Plan(question, settings, swap, read, hardware, decision, proven, report, [question.shapes(swap)], growth)
+
+
+def _choose(question: Question, stock: Read, swap: SwapConfig | None, hosts: Callable[[], Hosts]) -> Choice[Read]:
+    hardware_for = machine.for_a_step(question, stock, swap, hosts)
+    hardware = hardware_for(stock)
+    if not (swap and swap.enabled and hardware.cards):
+        return Choice(stock, hardware, Decision("disabled" if swap and hardware.cards else "not_planned"))
+    if not question.may_copy or _wants_xla(question):
+        return choosing.choose(choosing.Listed([stock]), hardware_for, swap, question.on_host)
+    return choosing.choose(question.forms(stock, swap), hardware_for, swap, question.on_host)
 
 
 def _may_hope(question: Question, read: Read, hardware: Hardware, swap: SwapConfig) -> bool:
@@ -324,16 +352,19 @@ def _about_early_places(
 
 
 def _about_options(question: Question, has_plan: bool) -> list[Finding]:
+    return [_NO_XLA if has_plan else _XLA_STAYS] * _wants_xla(question)
+
+
+def _wants_xla(question: Question) -> bool:
     step, config = question.step, question.preparation.config
     bodies = optimize.compiled_functions(step.nodes, step.library)
-    wants_xla = (
+    return bool(
         question.is_compiled
         or any(step.holds(Node.of(node), is_product) for body in bodies for node in body.node_def)
         or any(node.attrs["_XlaCompile"].b for node in step.nodes.values())
         or config.graph_options.optimizer_options.global_jit_level > tf.OptimizerOptions.DEFAULT
         or re.search(r"--tf_xla_auto_jit=(?!-1\b|0\b)", os.environ.get("TF_XLA_FLAGS", ""))
     )
-    return [_NO_XLA if has_plan else _XLA_STAYS] * bool(wants_xla)
 
 
 @contextlib.contextmanager

@@ -160,7 +160,9 @@ class Runner:
                 plan = alike[-1] if serving.prove_for(alike[-1], seen) else None
         if plan is None:
             facts = (truths, seen, run.on_host, run.is_compiled, run.prepared, dict(self._measured))
-            plan = make_plan(Question(self._job, run.step, self._preparation, self._session, *facts))
+            plan = make_plan(
+                Question(self._job, run.step, self._preparation, self._session, *facts, may_copy=bool(self._install))
+            )
             self._meters[plan] = measuring.start(plan, self._session)
         self._plans = [*(own for own in self._plans if own is not plan), plan]
         return plan
@@ -191,7 +193,9 @@ class Runner:
     def _asked_again(self, plan: Plan) -> Question:
         """The variables stay where they are."""
         on_host = plan.host_state if plan.question.on_host is None else plan.question.on_host
-        return dataclasses.replace(plan.question, preparation=self._preparation, session=self._session, on_host=on_host)
+        return dataclasses.replace(
+            plan.question, preparation=self._preparation, session=self._session, on_host=on_host, costs=()
+        )
 
     def _at_its_fastest(self, plan: Plan) -> Plan:
         """The plan itself, another on trial, or the one that it has not beaten. See Note [Replanning]."""
@@ -234,9 +238,11 @@ class Runner:
         return new
 
     def _needs_a_copy(self, plan: Plan) -> bool:
-        """A step that fits runs as a copy too, if it measures sizes, hands on draws, or other ranks have plans."""
+        """A step that fits runs as a copy too if it has been changed, hands on draws, or other ranks have plans."""
         may_copy = plan.decision.action == "left_alone" and self._install and not plan.question.is_compiled
-        return bool(plan.proven or (may_copy and (plan.draws_or_waits_for_ranks or plan.read.watch)))
+        return bool(
+            plan.proven or (may_copy and (plan.draws_or_waits_for_ranks or plan.read.watch or plan.read.stages))
+        )
 
     def _installing(self, plan: Plan) -> Installed:
         if self._install is None:

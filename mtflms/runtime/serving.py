@@ -19,6 +19,8 @@ _LIKE_ITS_OWN = 1.02  # The allocator's replay was for the plan's own sizes, and
 def serves_fetches(plan: Plan, step: Step) -> bool:
     """A run may ask for a little more, such as a scalar summary, or for less if that leaves out no effect."""
     planned, context, declared = plan.question.step, plan.read.context, plan.question.job.declared
+    if not set(map(producer, plan.read.fixed or ())) <= set(step.feeds):
+        return False
     if step is planned:
         return True
     is_declared = bool(declared and declared.question.step is planned) and step.is_a_form_of(planned)
@@ -60,12 +62,13 @@ def is_known_to_hold(plan: Plan, truths: Mapping[str, bool], seen: Mapping[str, 
     is_small_enough = any(
         all(is_within(shape, sizes.get(name)) for name, shape in seen.items()) for sizes in plan.sizes
     )
-    return is_small_enough and plan.question.truths.items() <= truths.items()
+    is_the_same = (plan.read.fixed or {}).items() <= seen.items()
+    return is_small_enough and is_the_same and plan.question.truths.items() <= truths.items()
 
 
 def prove_for(plan: Plan, seen: Mapping[str, Shape]) -> bool:
     """Tries the proof again for a batch of a new shape. That costs less than a plan, and takes no memory."""
-    if plan.read.watch:
+    if plan.read.watch or plan.read.fixed:
         return False
     known = {**plan.sizes[0], **seen}
     try:

@@ -121,7 +121,7 @@ def _training(card: Card, config: tf.ConfigProto, size: model.Size) -> Iterator[
     )
     gap = float(np.max(np.abs(np.subtract(ours.losses, stock.losses)) / np.abs(stock.losses)))
     yield Check("results", "ok" if gap <= _SAME_LOSS else "FAILED", f"{_STEPS} losses are within {gap:.0e} of stock's")
-    slowdown, predicted = ours.seconds / stock.seconds, timing.predicted_seconds / timing.unswapped_seconds
+    slowdown, predicted = ours.seconds / stock.seconds, timing.predicted_seconds / timing.stock_seconds
     text = _timed(card, f"{slowdown:.2f}: {1e3 * ours.seconds:.0f} ms a step against {1e3 * stock.seconds:.0f} ms")
     text += f"; {predicted:.2f} and {1e3 * timing.predicted_seconds:.0f} ms were predicted"
     yield Check("slowdown", "ok" if slowdown <= _NEAR * predicted else "note", text)

@@ -17,13 +17,20 @@ from mtflms.devices.host_memory import HostMemory
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding
 from mtflms.graph.kernels import has_any_gpu_kernel
+from mtflms.pipeline import planning
+from mtflms.pipeline.accounts import Outline
+from mtflms.pipeline.choosing import Listed
+from mtflms.pipeline.forms import Forms
 from mtflms.pipeline.reading import Read
 from mtflms.placement import work
+from mtflms.planner import smaller
 from mtflms.planner.program import Program
 from mtflms.report.model import Report
 from mtflms.runtime import journal
 from mtflms.runtime.plan import Question
 from mtflms.tune.command import Facts, Setting
+
+_ROOMY = 3
 
 Sizes = Mapping[int, int]  # The size that each prime stands for.
 
@@ -33,12 +40,16 @@ class Capture:
     """`report` has all that does not depend on a plan. `on_host` is as for `fit`. `dimensions` are Mesh TF's."""
 
     setting: Setting
-    program: Program
+    forms: Listed[Outline]
     swap: SwapConfig
     host: HostMemory
     report: Report
     on_host: frozenset[str] | None
     dimensions: Mapping[str, str]
+
+    @property
+    def stock(self) -> Program:
+        return self.forms.whole.stock
 
 
 class Built:
@@ -71,10 +82,21 @@ class Built:
         (host,) = question.hosts(swap, [0]).memory.values()
         if sizes:
             read = read.resized(functools.cache(lambda shape: tuple(resized(size, sizes) for size in shape)))
-            return Capture(self.facts.setting, read.reading.program, swap, host, report, question.on_host, {})
+            forms = self._listed(Forms(read, swap.recompute), with_leanest=False)
+            return Capture(self.facts.setting, forms, swap, host, report, question.on_host, {})
         placement, faults = work.weigh(read.context.step, program, cards)
         report = dataclasses.replace(report, placement=placement, findings=(*report.findings, *faults, *doubts))
-        return Capture(self.facts.setting, program, swap, host, report, question.on_host, question.model.dimensions())
+        forms = self._listed(question.forms(read, dataclasses.replace(swap, enabled=True)), with_leanest=True)
+        return Capture(self.facts.setting, forms, swap, host, report, question.on_host, question.model.dimensions())
+
+    def _listed(self, forms: Forms, with_leanest: bool) -> Listed[Outline]:
+        """Only a card that is tight for the last of the usual forms can need any of the others."""
+        budget_bytes = planning.budget_bytes(self._question.preparation.cards[0], self._swap)
+        usual = list(forms.usual(budget_bytes))
+        is_tight = _ROOMY * smaller.largest_op_bytes(usual[-1].program) > budget_bytes
+        spare = list(forms.spare(budget_bytes)) if is_tight else [forms.leanest] * with_leanest
+        outlines = {read.program: Outline.of(read) for read in (*usual, *spare)}
+        return Listed(*([outlines[read.program] for read in own] for own in (usual, spare)))
 
 
 def not_training() -> ConfigError:

@@ -11,7 +11,8 @@ from mtflms.devices.cards import Card
 from mtflms.devices.host_memory import Use
 from mtflms.errors import DoesNotFitError
 from mtflms.findings import Finding, gin_flag
-from mtflms.pipeline import planning
+from mtflms.pipeline import accounts, choosing, planning
+from mtflms.pipeline.accounts import Outline
 from mtflms.pipeline.does_not_fit import Refused, changes
 from mtflms.pipeline.planning import Decision, Hardware
 from mtflms.planner import smaller
@@ -73,7 +74,7 @@ class Answer:
 
 class Forecaster:
     def __init__(self, capture: Capture, machine: Machine) -> None:
-        self._capture, self._machine, self._program = capture, machine, capture.program
+        self._capture, self._machine, self._form = capture, machine, capture.forms.whole
         swap = capture.swap
         self._cards = planning.used_cards(self._program)
         self._budget_bytes = swap._budget_bytes("each card", machine.card_bytes)
@@ -91,30 +92,47 @@ class Forecaster:
         self._decision: Decision | None = None
         self._refused: Refused | None = None
 
+    @property
+    def _program(self) -> Program:
+        """That of the form that is chosen, once one is."""
+        return self._form.program
+
     def stock_bytes(self) -> int:
-        return max(stock_profile(self._program, card, self._costs.roofline).peak_bytes for card in self._cards)
+        return max(stock_profile(self._capture.stock, card, self._costs.roofline).peak_bytes for card in self._cards)
 
     def stock_fits(self, stock_bytes: int) -> bool | None:
         limit = _STOCK_SHARE * self._machine.card_bytes
         if stock_bytes > limit:
             return False
-        overlaps = any(op.loop and op.loop.trips > 1 for op in self._program.ops)
-        return not overlaps or all(worst_order_bytes(self._program, card) <= limit for card in self._cards) or None
+        overlaps = any(op.loop and op.loop.trips > 1 for op in self._capture.stock.ops)
+        return (
+            not overlaps or all(worst_order_bytes(self._capture.stock, card) <= limit for card in self._cards) or None
+        )
 
     def least_seconds(self) -> float:
         """The step's time if it had all the room there is, without the cost of planning it."""
+        return self._busy_seconds(self._program)
+
+    def stock_seconds(self) -> float:
+        return self._busy_seconds(self._capture.stock)
+
+    def _busy_seconds(self, program: Program) -> float:
         busy = dict.fromkeys([HOST, *range(self._machine.cards)], 0.0)
-        for _, op, trips in self._program.all_ops():
+        for _, op, trips in program.all_ops():
             busy[op.card] += trips * self._costs.roofline.seconds(op.work)
         return self._together([busy[card] for card in self._cards]) + self._traffic_seconds()
 
     def forecast(self) -> Forecast:
         capture = self._capture
-        try:
-            decision = self._decision = planning.decide(self._program, self._hardware, capture.swap, capture.on_host)
-        except NoRoomError as error:
-            self._refused = Refused(error, self._program, self._hardware, capture.swap, capture.on_host)
+        if not capture.swap.enabled:
+            self._form, self._decision = Outline(capture.stock, capture.stock, ()), Decision("disabled")
+            return self._as_stock(self._decision)
+        choice = choosing.choose(capture.forms, lambda form: self._hardware, capture.swap, capture.on_host)
+        self._form = choice.form
+        if isinstance(decision := choice.outcome, NoRoomError):
+            self._refused = Refused(decision, self._program, self._hardware, capture.swap, capture.on_host)
             return Forecast(capture.setting, self._card_refusal(self._refused, ""))
+        self._decision = decision
         if (fitted := decision.fitted) is None:
             return self._as_stock(decision)
         plans = [fitted.plan.cards[card] for card in self._cards]
@@ -128,6 +146,7 @@ class Forecaster:
             decision.action == "ordered"
         ):  # Its only copies are those of its inputs and results, which stock waits for too.
             seconds = unswapped = self.least_seconds()
+        unswapped += self.stock_seconds() - self.least_seconds()
         return Forecast(
             capture.setting,
             self._host_refusal(uses, host_bytes),
@@ -146,8 +165,8 @@ class Forecaster:
             forecast = dataclasses.replace(
                 forecast, refusal=self._card_refusal(self._refused, self._what_fits(self._refused))
             )
-        found = planning.devices_of(
-            self._program, decision, self._hardware, capture.swap, capture.dimensions, self._costs.roofline
+        found = accounts.devices_of(
+            self._form, decision, self._hardware, capture.swap, capture.dimensions, self._costs.roofline
         )
         devices = tuple(
             dataclasses.replace(own, description=machine.title, emulated=machine.is_emulated) for own in found
@@ -161,7 +180,7 @@ class Forecaster:
         )
         bound = None
         if decision and decision.action != "disabled":
-            extras = [own.timing.lower_bound_seconds - own.timing.unswapped_seconds for own in devices if own.timing]
+            extras = [own.timing.lower_bound_seconds - own.timing.stock_seconds for own in devices if own.timing]
             bound = 1 + max(extras, default=0) / (forecast.unswapped_seconds or 1)
         stock_fits = self.stock_fits(max(device.unswapped_peak_bytes or 0 for device in devices))
         timed_share = describe.timed_share(self._program, self._cards[0], self._costs.roofline)
@@ -182,7 +201,8 @@ class Forecaster:
     def _smallest_card_bytes(self) -> int:
         if self._refused:
             return self._refused.error.needed_bytes
-        smallest = planning.smallest_budget(self._program, self._hardware, self._capture.swap, self._capture.on_host)
+        capture = self._capture
+        smallest = choosing.smallest_budget(capture.forms, lambda form: self._hardware, capture.swap, capture.on_host)
         is_known_to_fit = self._decision and self._decision.action != "disabled"
         return min(smallest, self._budget_bytes) if is_known_to_fit else smallest
 
@@ -221,7 +241,9 @@ class Forecaster:
         seconds = self.least_seconds()
         resident_bytes = max(map(self._program.resident_bytes, self._cards))
         host_bytes = self._host.as_in_stock().resident_bytes([Use(card_bytes=stock_bytes)] * len(self._cards))
-        return Forecast(setting, None, seconds, seconds, self._traffic_seconds(), 0, 0, host_bytes, resident_bytes)
+        return Forecast(
+            setting, None, seconds, self.stock_seconds(), self._traffic_seconds(), 0, 0, host_bytes, resident_bytes
+        )
 
 
 def _costs(program: Program, machine: Machine, link_bytes_per_second: float | None) -> Costs:

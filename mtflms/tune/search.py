@@ -12,6 +12,7 @@ from typing import Literal
 from mtflms.errors import DoesNotFitError, MtflmsError
 from mtflms.findings import Finding
 from mtflms.placement import mesh as meshes
+from mtflms.planner.program import Program
 from mtflms.tune.answers import outcome_text, setting_text
 from mtflms.tune.capture import Capture
 from mtflms.tune.command import MODEL_DIMENSIONS, Setting, scaled_lengths
@@ -185,15 +186,15 @@ class Search:
             def stock_fits(at: int) -> bool:
                 capture = read(settings[at])
                 forecaster = Forecaster(capture, self._machine)
-                stock[at] = Forecast(settings[at], None, seconds := forecaster.least_seconds(), seconds)
-                return forecaster.stock_fits(forecaster.stock_bytes()) is not False and not _too_large(capture)
+                stock[at] = Forecast(settings[at], None, seconds := forecaster.stock_seconds(), seconds)
+                return forecaster.stock_fits(forecaster.stock_bytes()) is not False and not _too_large(capture.stock)
 
             at = last_that(stock_fits, len(settings), first)
             self._stock += [stock[at]] if at >= 0 else []
             last_that(lambda at: self.is_acceptable(self._forecast(read(settings[at]))), len(settings), max(at, 0))
 
     def _forecast(self, capture: Capture) -> Forecast:
-        refusal = _too_large(capture)
+        refusal = _too_large(capture.forms.leanest.program)
         forecast = Forecast(capture.setting, refusal) if refusal else Forecaster(capture, self._machine).forecast()
         self._tried[capture.setting] = forecast
         self._progress(f"  {setting_text(capture.setting)}: {outcome_text(forecast)}")
@@ -235,8 +236,8 @@ def last_that(holds: Callable[[int], bool], count: int, first: int) -> int:
     return low
 
 
-def _too_large(capture: Capture) -> Finding | None:
-    for program, op, _ in capture.program.all_ops():
+def _too_large(whole: Program) -> Finding | None:
+    for program, op, _ in whole.all_ops():
         for tensor in (program.tensors[output] for output in op.outputs):
             if math.prod(tensor.shape) > MAX_ELEMENTS:
                 message = f"{tensor.name} would have over 2^31 elements, which many GPU kernels cannot index."

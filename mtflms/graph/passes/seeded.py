@@ -5,6 +5,9 @@ from the beginning, and repeat dropout's masks. A session's copies share the op 
 or a function. There it becomes the stateless op of the same distribution, and its place is kept in a counter on the
 host. Both forms use Philox, and skip 256 blocks for each number.
 
+The draw of a large mask is stateless in every copy, since only then can it be made again, or in slices. One with no
+seed takes a new key each time.
+
 Rarer ops, like a shuffle or a sampler, have no such form. There, a later copy gets another seed, so nothing repeats.
 """
 
@@ -15,13 +18,16 @@ from collections.abc import Collection, Iterator, Sequence
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.kernels import signature
-from mtflms.graph.nodes import SCOPE, Node, constant
+from mtflms.graph.nodes import SCOPE, Node, constant, producer, reached_from
+from mtflms.graph.op_types import COMPARISONS
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
 
 _START = "_mtflms_start"  # On a counter: its first value. For a draw, that is Philox's counter and key.
 _PHILOX = 1
 _RESEEDING_SHIFT = 32  # Programs' own seeds have 31 bits.
+_LARGE_MASK = 1 << 17
+_SCALING = ("Identity", "Cast", "Mul", "Add", "AddV2")
 _STATELESS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
@@ -43,9 +49,20 @@ def count_draws(step: Step, among: Collection[str], scope: str) -> Step:
     """Steps with the same `scope` share their counters."""
     nodes: dict[str, Node] = {}
     for name, node in step.nodes.items():
-        is_counted = name in among and node.op in _STATELESS and is_seeded(node)
+        is_counted = (name in among and node.op in _STATELESS and is_seeded(node)) or _draws_a_large_mask(step, node)
         nodes |= {own.name: own for own in (_counted(node, scope) if is_counted else [node])}
     return step.with_nodes(nodes) if len(nodes) > len(step.nodes) else step
+
+
+def _draws_a_large_mask(step: Step, node: Node) -> bool:
+    """The answer may not depend on the batch at hand. An initializer's numbers are not compared with anything."""
+    if node.op != "RandomUniform":
+        return False
+    shape = step.nodes[producer(node.inputs[0])]
+    if shape.op == "Const" and tf.make_ndarray(shape.attrs["value"].tensor).prod() < _LARGE_MASK:
+        return False
+    scaled = reached_from([node.name], lambda name: [own.name for own in step.readers[name] if own.op in _SCALING])
+    return any(own.op in COMPARISONS | {"Floor"} for name in scaled for own in step.readers[name])
 
 
 def counters_of(step: Step) -> dict[str, Node]:
@@ -80,14 +97,17 @@ def _counted(draw: Node, scope: str) -> Iterator[Node]:
 
     shape, *bounds = draw.inputs
     sides = add("Cast", "sides", [shape], SrcT=shape_type, DstT=tf.int64)
-    zero, one, two = (put(constant(name, [n], tf.int32)) for n, name in enumerate(("zero", "one", "two")))
-    size = add("Prod", "size", [sides, zero], T=tf.int64, Tidx=tf.int32)
-    notes = put(counter(f"{scope}/{draw.name}", [0, draw.attrs["seed2"].i, draw.attrs["seed"].i]))
+    zero, one, two, three = (put(constant(f"number_{n}", [n], tf.int32)) for n in range(4))
     algorithm = put(constant("algorithm", _PHILOX, tf.int32))
-    drawn = add("Bitcast", "drawn", [size], T=tf.int64, type=tf.uint64)
-    state = add(
-        "Bitcast", "state", [add("RngReadAndSkip", "skip", [notes, algorithm, drawn])], T=tf.int64, type=tf.uint64
-    )
+    if is_seeded(draw):
+        size = add("Prod", "size", [sides, zero], T=tf.int64, Tidx=tf.int32)
+        notes = put(counter(f"{scope}/{draw.name}", [0, draw.attrs["seed2"].i, draw.attrs["seed"].i]))
+        drawn = add("Bitcast", "drawn", [size], T=tf.int64, type=tf.uint64)
+        words = add("RngReadAndSkip", "skip", [notes, algorithm, drawn])
+    else:
+        limits = [put(constant(name, n, tf.int64)) for name, n in (("least", 0), ("most", tf.int64.max))]
+        words = add("RandomUniformInt", "words", [three, *limits], T=tf.int32, Tout=tf.int64)
+    state = add("Bitcast", "state", [words], T=tf.int64, type=tf.uint64)
     place = add("Slice", "place", [state, zero, two], T=tf.uint64, Index=tf.int32)
     key = add("Slice", "key", [state, two, one], T=tf.uint64, Index=tf.int32)
     stateless = Node(draw.name, _STATELESS[draw.op], (shape, key, place, algorithm, *bounds), draw.after, draw.device)

@@ -28,7 +28,7 @@ def read_step(context: Context, fusion_buffers: Sequence[int] = ()) -> Reading:
     for node in idle:
         builder.add_variable(node)
     _add_members(builder, top := split_into_frames(step.running))
-    times = _times(context, top, 1) if step.stacks else {}
+    times = times_run(context, top, 1) if step.stacks else {}
     for stack in step.stacks:
         _add_stack(builder, stack, times)
     stacks = [op.name for op in builder.ops if op.type == "Stack"]
@@ -138,8 +138,7 @@ def _accumulators(nodes: Nodes, frame: Frame, nexts: list[str]) -> tuple[tuple[i
 
 def _trips(context: Context, frame: Frame) -> int | None:
     nodes = context.step.nodes
-    trips = next((context.specs[name][0].trips for name in frame.names if nodes[name].op == "LoopCond"), None)
-    return context.resize((trips,))[0] if trips and context.resize else trips
+    return next((context.specs[name][0].trips for name in frame.names if nodes[name].op == "LoopCond"), None)
 
 
 def _add_stack(builder: Builder, stack: Stack, times: Mapping[str, int | None]) -> None:
@@ -179,9 +178,9 @@ def _variable_read(builder: Builder, tensor: str) -> int:
     return NONE if any(op.loop and variable in op.writes for op in builder.ops) else variable
 
 
-def _times(context: Context, frame: Frame, outer: int | None) -> dict[str, int | None]:
+def times_run(context: Context, frame: Frame, outer: int | None) -> dict[str, int | None]:
     times: dict[str, int | None] = dict.fromkeys(frame.names, outer)
     for inner in (member for member in frame.members if isinstance(member, Frame)):
         trips = _trips(context, inner)
-        times |= _times(context, inner, None if outer is None or trips is None else outer * trips)
+        times |= times_run(context, inner, None if outer is None or trips is None else outer * trips)
     return times

@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from mtflms.graph.axes import einsum_orders, einsum_terms
 from mtflms.graph.nodes import Node, Shape
-from mtflms.graph.op_types import ALIASES, VARIABLES, is_product, names, unfused
+from mtflms.graph.op_types import ALIASES, REDUCTIONS, VARIABLES, is_product, names, unfused
 from mtflms.graph.read.convolutions import Backend, Convolution, product_temporaries, temporaries
 from mtflms.graph.read.gpu_temporaries import on_a_real_card
 from mtflms.planner.program import Work
@@ -31,15 +32,14 @@ class Operand(NamedTuple):
 
 
 _VIEWS = ALIASES | {"ReadVariableOp"}
-_REDUCTIONS = names("Sum Mean Max Min Prod All Any")
-_ALIASES_IF_SAME_SIZE = _REDUCTIONS | names("Tile BroadcastTo Pad PadV2 Slice")
+_ALIASES_IF_SAME_SIZE = REDUCTIONS | names("Tile BroadcastTo Pad PadV2 Slice")
 # The inputs that a kernel tries to write its output over, in turn.
 _OVERWRITTEN = {
     op_type: positions
     for positions, op_types in {
         (0,): "Abs Neg Exp Log Log1p Expm1 Tanh Sigmoid Sqrt Rsqrt Square Reciprocal Erf Sin Cos Floor Sign Relu Relu6 "
         "Elu Selu LeakyRelu Softplus Softmax LogSoftmax BiasAdd ZerosLike OnesLike Snapshot Ceil Round "
-        "Softsign LogicalNot ClipByValue",
+        "Softsign LogicalNot ClipByValue TensorScatterAdd TensorStridedSliceUpdate",
         (
             0,
             1,
@@ -50,6 +50,8 @@ _OVERWRITTEN = {
     }.items()
     for op_type in op_types.split()
 }
+# They touch only a part of their first input. This is where that part is, among their inputs and outputs.
+_BY_PARTS = {"Slice": -1, "GatherV2": -1, "TensorScatterAdd": 2, "TensorStridedSliceUpdate": 4}
 _SHAPE_ONLY = names("Shape ShapeN Size Rank NoOp Const Placeholder ControlTrigger Merge RefMerge") | VARIABLES
 _KINDS = {
     op_type: kind
@@ -66,10 +68,10 @@ _KINDS = {
 }
 # Of these it is known whether they write over an input. Any other may or may not.
 _FAMILIAR = frozenset(
-    {*_OVERWRITTEN, *_REDUCTIONS, *_VIEWS, *(own for own, kind in _KINDS.items() if kind != "softmax")}
+    {*_OVERWRITTEN, *REDUCTIONS, *_VIEWS, *(own for own, kind in _KINDS.items() if kind != "softmax")}
 ) | names(
     "AddN MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum Transpose Fill ConcatV2 Pack Gather "
-    "GatherV2 ResourceGather"
+    "GatherV2 ResourceGather UnsortedSegmentSum"
 )
 # For each convolution: which of its inputs, or None for its output, are the images, the weights and
 # the result of the forward op.
@@ -139,6 +141,9 @@ def _work_of(
         has_temporaries = node.op in _CONVOLUTIONS or (node.op in _SPECIAL and "MatMul" not in node.op)
         work = Work("matmul", largest.elements, touched) if is_product(node.op) else Work("reduce", 0, touched)
         return work, (largest.bytes,) * has_temporaries
+    if node.op in _BY_PARTS:
+        part = (*inputs, *outputs)[_BY_PARTS[node.op]]
+        return Work("part", part.elements, 2 * part.bytes), ()
     if node.op in _CONVOLUTIONS and all(operand.bytes for operand in (*inputs[:3], *outputs)):
         flops, conv = _convolution(node, inputs, outputs)
         return Work("conv", flops, touched), temporaries(conv, backend)  # See Note [Workspaces].
@@ -166,37 +171,17 @@ def _matmul(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -
 
 def _einsum(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> _Facts:
     """The kernel transposes each operand to [batch, free, contracted] if need be, and its result to the order asked."""
-    left, result = node.attrs["equation"].s.decode().split("->")
-    terms = left.split(",")
-    if "..." in left:
-        spare = "0123456789"
-        width = max(
-            len(operand.shape) - len(term) + 3 for term, operand in zip(terms, inputs, strict=True) if "." in term
-        )
-        terms = [
-            term.replace("...", spare[width - (len(operand.shape) - len(term) + 3) : width])
-            for term, operand in zip(terms, inputs, strict=True)
-        ]
-        result = result.replace("...", spare[:width])
-    size = {
-        label: n
-        for term, operand in zip(terms, inputs, strict=True)
-        for label, n in zip(term, operand.shape, strict=False)
-    }
-    batch = [label for label in size if label in result and all(label in term for term in terms)]
-    contracted = [label for label in size if label not in result and all(label in term for term in terms)]
-    frees = [[label for label in size if label in term and label in result and label not in batch] for term in terms]
-    copies = [  # Unlike Transpose, it copies even if only axes of length 1 move.
-        operand.bytes
-        for term, operand, free in zip(terms, inputs, frees, strict=True)
-        if list(term) not in (batch + free + contracted, batch + contracted + free)
-    ]
-    for term, operand, free in zip(terms, inputs, frees, strict=True):  # What only one operand has is summed first.
-        if (summed := math.prod(size[label] for label in set(term) - {*batch, *free, *contracted})) > 1:
+    terms, result = einsum_terms(node, [operand.shape for operand in inputs])
+    each = list(zip((*terms, result), (*inputs, *outputs), einsum_orders(terms, result), strict=True))
+    size = {label: n for term, operand, _ in each[:-1] for label, n in zip(term, operand.shape, strict=False)}
+    # Unlike Transpose, it copies even if only axes of length 1 move.
+    copies = [operand.bytes for term, operand, orders in each[:-1] if tuple(term) not in orders]
+    for term, operand, orders in each[:-1]:  # What only one operand has is summed first.
+        if (summed := math.prod(size[label] for label in set(term) - set(orders[0]))) > 1:
             copies.append(operand.bytes // summed)
-    if list(result) != batch + [label for free in frees for label in free]:
-        copies.append(outputs[0].bytes)
-    kind = "batch_matmul" if math.prod(size[label] for label in batch) > 1 else "matmul"
+    copies += [outputs[0].bytes] * (tuple(result) not in each[-1][2])
+    batch = math.prod(size[label] for label in set(result).intersection(*terms))
+    kind = "batch_matmul" if batch > 1 else "matmul"
     return kind if len(terms) == 2 else "reduce", len(terms) * math.prod(size.values()), sum(copies), tuple(copies)
 
 
@@ -259,7 +244,7 @@ _SPECIAL: dict[str, Callable[[Node, Sequence[Operand], Sequence[Operand]], _Fact
     "Einsum": _einsum,
     "Transpose": _transpose,
     **dict.fromkeys(names("MatMul SparseMatMul BatchMatMul BatchMatMulV2 BatchMatMulV3"), _matmul),
-    **dict.fromkeys(_REDUCTIONS | names("ArgMax ArgMin"), _reduction),
+    **dict.fromkeys(REDUCTIONS | names("ArgMax ArgMin"), _reduction),
     **dict.fromkeys(
         names(
             "Cholesky Eig Lu MatrixInverse MatrixLogarithm MatrixSolve MatrixSolveLs "

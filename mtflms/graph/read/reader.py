@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from tensorflow.python.eager.context import anonymous_name
 from mtflms.graph.ibm_options import Limits
 from mtflms.graph.kernels import gpu_kernel
 from mtflms.graph.nodes import Node, Shape, behind, port, producer
-from mtflms.graph.op_types import GIVERS, MERGES, TAKERS, has_effect, is_collective, is_pure, written_inputs
+from mtflms.graph.op_types import ALIASES, GIVERS, MERGES, TAKERS, has_effect, is_collective, is_pure, written_inputs
 from mtflms.graph.placer import card_named
 from mtflms.graph.read.calls import MOST_VALUES, Calls
 from mtflms.graph.read.convolutions import Backend
@@ -68,7 +68,7 @@ class Context:
     backend: Backend = "unknown"
     exclude: Sequence[str] = ()
     limits: Limits = field(default_factory=Limits)
-    resize: Callable[[Shape], Shape] | None = None  # Reads the step as if it had other sizes.
+    is_resized: bool = False  # Whether `specs` have other sizes than the step itself.
     unsized: list[str] = field(default_factory=list)
     copying: frozenset[str] = frozenset()  # Types of op that write over an input elsewhere, but not on these cards.
     calls: Calls = field(default_factory=Calls)
@@ -76,6 +76,16 @@ class Context:
     def card_of(self, node: Node) -> int:
         card = card_named(node.device, self.cards)
         return HOST if card is None else card
+
+    def reason_to_stay(self, node: Node, card: int, is_view: bool) -> str:
+        """Why the user lets its outputs be neither swapped nor recomputed, if so."""
+        as_made = _GRAPPLERS_SCOPES.sub("", node.name) if self.exclude else ""
+        if pattern := next((own for own in self.exclude if re.search(own, as_made)), None):
+            return f"{_EXCLUDED} {pattern!r}"
+        return self.limits.reason_to_stay(self.step, node, is_view, card, self.cards)
+
+    def lets_change(self, node: Node) -> bool:
+        return (card := self.card_of(node)) != HOST and not self.reason_to_stay(node, card, node.op in ALIASES)
 
     def may_block(self, node: Node) -> bool:
         """Whether it may wait, through no edge, for another rank or another op of the step. See Note [Collectives]."""
@@ -130,9 +140,7 @@ class Builder:
 
     def operand(self, tensor: str, card: int) -> Operand:
         context, nodes = self.context, self.context.step.nodes
-        dtype, shape, _, _, elements = context.specs[producer(tensor)][port(tensor)]
-        if shape and context.resize:
-            shape = context.resize(shape)
+        dtype, shape, _, _, elements, _ = context.specs[producer(tensor)][port(tensor)]
         if dtype in OPAQUE_TYPES:
             return Operand(shape or (), 0)
         if shape is None:
@@ -207,7 +215,7 @@ class Builder:
             viewed = 0
         fields = self._fields(node, card, viewed is not None)
         work, scratch = work_of(node, operands, outputs, context.backend) if viewed is None or writes else (Work(), ())
-        if card != HOST and work.kind != "free" and not context.resize:
+        if card != HOST and work.kind != "free" and not context.is_resized:
             work = work._replace(call=context.calls.name_of(node, operands, outputs, sum(scratch)))
         scratch += (operands[1].bytes,) if writes and context.is_a_copy(node) else ()
         if viewed is not None and specs[0].dtype in (tf.resource, tf.variant):  # It stands for the same buffer.
@@ -249,12 +257,8 @@ class Builder:
 
     def _fields(self, node: Node, card: int, is_view: bool) -> dict[str, Any]:
         """Those that all of the node's outputs have in common."""
-        context = self.context
         fields: dict[str, Any] = {"role": "constant"} if node.op == "Const" else {}
-        as_made = _GRAPPLERS_SCOPES.sub("", node.name) if context.exclude else ""
-        if pattern := next((own for own in context.exclude if re.search(own, as_made)), None):
-            fields["stays_because"] = f"{_EXCLUDED} {pattern!r}"
-        elif reason := context.limits.reason_to_stay(context.step, node, is_view, card, context.cards):
+        if reason := self.context.reason_to_stay(node, card, is_view):
             fields["stays_because"] = reason
         return fields
 

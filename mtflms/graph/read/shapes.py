@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -27,7 +27,7 @@ from mtflms.graph.nodes import (
     reached_from,
     rewired,
 )
-from mtflms.graph.op_types import NEXT_ITERATIONS, is_input, names
+from mtflms.graph.op_types import MERGES, NEXT_ITERATIONS, is_input, names
 from mtflms.graph.read import bounds, contents
 from mtflms.graph.read.trips import Trips
 from mtflms.graph.step import Step
@@ -46,6 +46,7 @@ class Spec(NamedTuple):
     Attributes:
         trips: For a loop's condition, how often it can be true, if that is known.
         elements: How many to count for a tensor that has no shape. See Note [Measured sizes].
+        is_fixed: Whether it has just this shape in every run, and not at most.
     """
 
     dtype: tf.DType
@@ -53,6 +54,7 @@ class Spec(NamedTuple):
     rank: int
     trips: int | None = None
     elements: int = 0
+    is_fixed: bool = False
 
     @property
     def is_unsized(self) -> bool:
@@ -108,7 +110,11 @@ def infer(step: Step, known: Mapping[str, Shape], ranks: int = 1, is_hopeful: bo
     conditions = (node for node in step.nodes.values() if node.op == "LoopCond")
     unused = [node for name, node in whole.nodes.items() if name not in step.nodes]
     nothing = {node.name: tuple(Spec(dtype, (0,), 1) for dtype in output_types(node)) for node in unused}
-    return nothing | found.specs | {node.name: (Spec(tf.bool, (), 0, trips.of(node)),) for node in conditions}
+    changing = reached_from(found.sources_of_change(), lambda name: [reader.name for reader in step.readers[name]])
+    specs = {
+        n: own if n in changing else tuple(s._replace(is_fixed=True) for s in own) for n, own in found.specs.items()
+    }
+    return nothing | specs | {node.name: (Spec(tf.bool, (), 0, trips.of(node)),) for node in conditions}
 
 
 def _without_impossible_branches(step: Step, hints: Mapping[str, tf.TensorShape]) -> tuple[Step, _Inferred]:
@@ -274,6 +280,16 @@ class _Inferred:
                 if is_open or math.prod(second.shape or ()) > max(1, math.prod(first.shape)):
                     found[merge.name] = shapes[0].most_specific_compatible_shape(shapes[1])
         return found
+
+    def sources_of_change(self) -> Iterator[str]:
+        """The nodes whose shapes may differ from run to run, or from one iteration to the next, of themselves."""
+        step = self._step
+        yield from (producer(n) for n, own in self.hints.items() if own.num_elements() and not _is_set(step, n))
+        yield from (producer(get.tensor) for stack in step.stacks for get in stack.gets)
+        for merge in (node for node in step.nodes.values() if node.op in MERGES):
+            shapes = {self.specs[producer(tensor)][port(tensor)].shape for tensor in merge.inputs}
+            if merge.name in self._growing or (len(shapes) > 1 and not self._is_kept(merge)):
+                yield merge.name
 
     def _is_kept(self, merge: Node) -> bool:
         """Whether the program itself says that a loop variable's shape never changes."""

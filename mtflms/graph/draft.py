@@ -1,0 +1,294 @@
+"""A step with its shapes, while a pass changes how it computes.
+
+Note [Names keep their values]: a pass adds nodes, and lets an old name pass on one of theirs. So whatever fetches a
+node or waits for it stays right, and what nothing needs any more is pruned.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from mtflms.graph.axes import Axes, axes_of
+from mtflms.graph.control_flow import Frame, is_loop_switch, split_into_frames
+from mtflms.graph.kernels import gpu_kernel, signature
+from mtflms.graph.nodes import SCOPE, Node, Shape, behind, constant, identity, port, producer, reached_from, rewired
+from mtflms.graph.op_types import RESHAPES, is_pure, written_inputs
+from mtflms.graph.read.calls import MOST_VALUES
+from mtflms.graph.read.shapes import OPAQUE_TYPES, Spec, Specs
+from mtflms.graph.step import Step
+from mtflms.graph.variables import variable_of
+
+LEAST_ELEMENTS = 1 << 14  # A smaller tensor costs about as much as the launch of an op.
+
+
+class Shaped(NamedTuple):
+    step: Step
+    specs: Specs
+
+
+class NoKernelError(Exception):
+    """A card has no kernel for a node that a pass would add."""
+
+
+class Draft:
+    """`is_open` says which nodes the user lets change. New nodes go where `at` last said."""
+
+    def __init__(self, shaped: Shaped, is_open: Callable[[Node], bool]) -> None:
+        self.shaped, self.step, self._is_open = shaped, shaped.step, is_open
+        self.nodes, self.specs = dict(shaped.step.nodes), dict(shaped.specs)
+        self._site = Node("", "")
+        self._pivot: tuple[str, ...] = ()
+        self._added: dict[str, list[str]] = defaultdict(list)
+        self._equal: dict[object, str] = {}
+        self._instead: dict[str, str] = {}
+        self._axes: dict[str, Axes | None] = {}
+        self._numbers = itertools.count(len(self.specs))
+
+    def maker(self, tensor: str) -> Node:
+        return self.nodes[producer(tensor)]
+
+    def spec(self, tensor: str) -> Spec:
+        return self.specs[producer(tensor)][port(tensor)]
+
+    def shape(self, tensor: str) -> Shape:
+        return self.spec(tensor).shape or ()
+
+    def elements(self, tensor: str) -> int:
+        return math.prod(self.shape(tensor))
+
+    def outputs(self, node: Node) -> list[str]:
+        return [node.output(number) for number in range(len(self.specs[node.name]))]
+
+    def value(self, tensor: str) -> np.ndarray | None:
+        node = self.maker(behind(self.nodes, tensor, "Identity", "Enter"))
+        return tf.make_ndarray(node.attrs["value"].tensor) if node.op == "Const" else None
+
+    def source(self, tensor: str, *op_types: str) -> str:
+        """What the tensor shows, through ops of these types that a pass may leave out."""
+        while (node := self.maker(tensor)).op in op_types and self.may_skip(node):
+            tensor = node.inputs[0]
+        return tensor
+
+    def axes(self, node: Node) -> Axes | None:
+        if node.name not in self._axes:
+            shapes = list(map(self.shape, node.inputs))
+            self._axes[node.name] = axes_of(
+                node, shapes, self.shape(node.output()), [*map(self._axis, node.inputs[-1:])]
+            )
+        return self._axes[node.name]
+
+    def _axis(self, tensor: str) -> Shape | None:
+        is_small = self.spec(tensor).dtype.is_integer and self.elements(tensor) <= MOST_VALUES
+        value = self.value(tensor) if is_small else None
+        return None if value is None else tuple(value.reshape(-1).tolist())
+
+    def is_a_weight(self, tensor: str) -> bool:
+        """Whether it has the axes of a variable, as its gradient and its update do."""
+        return tuple(sorted(size for size in self.shape(tensor) if size != 1)) in self._weights
+
+    @functools.cached_property
+    def _weights(self) -> set[Shape]:
+        shapes = (node.attrs["shape"].shape.dim for node in self.step.variables.values())
+        return {tuple(sorted(dim.size for dim in dims if dim.size != 1)) for dims in shapes}
+
+    @functools.cached_property
+    def readers(self) -> Mapping[str, list[Node]]:
+        """Of each tensor, in every run, before the pass."""
+        readers = defaultdict(list)
+        for node in self.step.running.values():
+            for tensor in dict.fromkeys(node.inputs):
+                readers[tensor].append(node)
+        return readers
+
+    @functools.cached_property
+    def awaited(self) -> set[str]:
+        """The nodes that have to run even if nothing reads them."""
+        return {*self.step.ends, *(name for node in self.step.running.values() for name in node.after)}
+
+    @functools.cached_property
+    def top(self) -> Frame:
+        return split_into_frames(self.step.running)
+
+    def may_change(self, node: Node) -> bool:
+        """Whether it is plain arithmetic on a card, on shapes that are the same in every run."""
+        if not (node.inputs and is_pure(node.op) and self._is_open(node)) or node.name in self._in_conditions:
+            return False
+        specs = (*self.specs[node.name], *map(self.spec, node.inputs))
+        is_plain = all(own.is_fixed and own.shape is not None and 0 not in own.shape for own in specs)
+        return (
+            is_plain and not any(own.dtype in OPAQUE_TYPES for own in specs) and not self._reads(node, self._unsettled)
+        )
+
+    def may_skip(self, node: Node) -> bool:
+        """Whether a later op may read its inputs in its place."""
+        return not node.after and self.may_change(node) and not self._reads(node, self._written)
+
+    def _reads(self, node: Node, variables: set[str]) -> bool:
+        shown = (variable_of(self.nodes, tensor) for tensor in node.inputs if variables)
+        return any(own and own.name in variables for own in shown)
+
+    def _changed_by(self, nodes: Iterable[Node]) -> set[str]:
+        changed = (variable_of(self.nodes, node.inputs[at]) for node in nodes for at in written_inputs(node.op))
+        return {own.name for own in changed if own and own.op != "VarHandleOp"}
+
+    @functools.cached_property
+    def _written(self) -> set[str]:
+        return self._changed_by(self.step.running.values())
+
+    @functools.cached_property
+    def _unsettled(self) -> set[str]:
+        """The ref variables that change while activations are still in use. It matters just when they are read."""
+        large = (t for t in self.readers if self.elements(t) >= LEAST_ELEMENTS and not self.is_a_weight(t))
+        starts = [node.name for tensor in large for node in self.readers[tensor] if is_pure(node.op)]
+        nodes = self.step.nodes
+        return self._changed_by(map(nodes.__getitem__, reached_from(starts, lambda name: nodes[name].before)))
+
+    @functools.cached_property
+    def _in_conditions(self) -> set[str]:
+        """What a loop's condition needs also runs when its body does not."""
+        nodes = self.step.nodes
+
+        def inside(name: str) -> list[str]:
+            return [] if nodes[name].op.endswith(("Merge", "Enter")) else nodes[name].before
+
+        return reached_from([name for name, node in nodes.items() if node.op == "LoopCond"], inside)
+
+    @functools.cached_property
+    def _counters(self) -> dict[str, Node]:
+        """For each node in a loop, the smallest of that loop's Switches."""
+        nodes, found = self.step.nodes, dict[str, Node]()
+        for loop in self.top.loops:
+            switches = (nodes[name] for name in loop.names if is_loop_switch(nodes, nodes[name]))
+            counter = min(switches, key=lambda own: (not own.dtype().is_integer, self.elements(own.output(1))))
+            found |= dict.fromkeys(loop.names, counter)
+        return found
+
+    def at(self, node: Node) -> None:
+        """What is added from now on helps to compute this node of the step: on its device, and in its loop."""
+        self._site, self._pivot = node._replace(after=()), ()
+        if counter := self._counters.get(node.name):
+            self._site = self._site._replace(device=counter.device)
+            self._pivot = (producer(self.add("Identity", [counter.output(1)], self.shape(counter.output(1)))),)
+        self._site = node
+
+    def within(self, pivot: Sequence[str]) -> tuple[str, ...]:
+        """Constants wait for `pivot` from now on, which puts them in its loop. Returns the last one."""
+        was, self._pivot = self._pivot, tuple(pivot)
+        return was
+
+    def put(self, node: Node, *specs: Spec) -> Node:
+        """Adds it under a name of its own, on the present device."""
+        node = node._replace(name=f"{node.name or self._site.name}/{SCOPE}_{next(self._numbers)}")
+        node = node._replace(device=self._site.device).with_attrs(_output_shapes=None, _class=None)
+        if not gpu_kernel(node):
+            raise NoKernelError(node.op)
+        self.nodes[node.name], self.specs[node.name] = node, specs
+        self._added[self._site.name].append(node.name)
+        return node
+
+    def add(
+        self, op_type: str, inputs: Sequence[str], shape: Shape, dtype: tf.DType | None = None, /, **attrs: object
+    ) -> str:
+        """The types of its inputs are filled in. It has the first one's, unless `dtype` is given."""
+        key = (op_type, *inputs, self._site.device, self._site.after, repr(attrs))
+        if key not in self._equal:
+            node = Node("", op_type, tuple(inputs), self._site.after)
+            made = fixed(dtype or self.spec(inputs[0]).dtype, shape)
+            self._equal[key] = self.put(node.with_attrs(**self._types(op_type, inputs) | attrs), made).output()
+        return self._equal[key]
+
+    def _types(self, op_type: str, inputs: Sequence[str]) -> dict[str, object]:
+        op_def = signature(op_type).op_def
+        assert op_def is not None
+        found: dict[str, object] = {}
+        for argument, tensor in zip(op_def.input_arg, inputs, strict=False):
+            found |= {argument.type_attr: self.spec(tensor).dtype, argument.number_attr: len(inputs)}
+        return {name: value for name, value in found.items() if name}
+
+    def like(self, node: Node, inputs: Sequence[str], shapes: Sequence[Shape]) -> Node:
+        """Adds the same op, for other inputs."""
+        specs = (fixed(own.dtype, shape) for own, shape in zip(self.specs[node.name], shapes, strict=True))
+        return self.put(node._replace(inputs=tuple(inputs), after=self._site.after), *specs)
+
+    def constant(self, value: object, dtype: tf.DType = tf.int32) -> str:
+        array = np.asarray(value, dtype.as_numpy_dtype)
+        key = (array.tobytes(), array.shape, dtype, self._site.device, self._pivot)
+        if key not in self._equal:
+            node = constant("", array, dtype).waiting_for(*self._pivot)
+            self._equal[key] = self.put(node, fixed(dtype, array.shape)).output()
+        return self._equal[key]
+
+    def reshape(self, tensor: str, shape: Shape) -> str:
+        if self.shape(tensor) != shape:
+            tensor = self.source(tensor, *RESHAPES)
+        return tensor if self.shape(tensor) == shape else self.add("Reshape", [tensor, self.constant(shape)], shape)
+
+    def cast(self, tensor: str, dtype: tf.DType) -> str:
+        is_so = self.spec(tensor).dtype == dtype
+        return tensor if is_so else self.add("Cast", [tensor], self.shape(tensor), dtype, DstT=dtype)
+
+    def binary(self, op_type: str, first: str, second: str, dtype: tf.DType | None = None) -> str:
+        return self.add(op_type, [first, second], np.broadcast_shapes(self.shape(first), self.shape(second)), dtype)
+
+    def arranged(self, tensor: str, labels: Sequence[str], wanted: Sequence[str]) -> str:
+        """With its axes in the `wanted` order. Those of length 1 come and go as need be."""
+        sizes = {label: size for label, size in zip(labels, self.shape(tensor), strict=True) if size != 1}
+        order = [label for label in wanted if label in sizes]
+        if order != list(sizes):
+            axes = self.constant([list(sizes).index(label) for label in order])
+            source = self.reshape(tensor, tuple(sizes.values()))
+            tensor = self.add("Transpose", [source, axes], tuple(sizes[label] for label in order))
+        return self.reshape(tensor, tuple(sizes.get(label, 1) for label in wanted))
+
+    def replace(self, old: str, new: str) -> None:
+        """See Note [Names keep their values]."""
+        node, new = self.maker(old), self.reshape(new, self.shape(old))
+        self._instead[old] = new
+        self._axes.pop(node.name, None)
+        if len(self.specs[node.name]) == 1:
+            self.nodes[node.name] = identity(node.name, new, self.spec(old).dtype, node.device, node.after)
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self._instead)
+
+    @property
+    def replaced(self) -> set[str]:
+        return set(map(producer, self._instead))
+
+    def in_order(self, names: Iterable[str]) -> list[str]:
+        """Nodes of the step, each after its inputs."""
+        return sorted(names, key=self._places.__getitem__)
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.step.nodes)}
+
+    def each(self, *op_types: str) -> Iterator[Node]:
+        """The step's nodes of these types that may change, with the Draft `at` each."""
+        for node in self.step.running.values():
+            if node.op in op_types and self.may_change(node):
+                self.at(node)
+                yield node
+
+    def finish(self) -> Shaped:
+        """It is the very one that came in, if nothing has changed."""
+        if not self._instead:
+            return self.shaped
+        placed = (own for name in self.step.nodes for own in (*self._added.get(name, ()), name))
+        nodes = {name: self.nodes[name] for name in placed}
+        ends = set(self.step.results)
+        instead = {old: new for old, new in self._instead.items() if old not in ends and not self.maker(old).after}
+        return Shaped(self.step.with_nodes(rewired(nodes, instead)), self.specs)
+
+
+def fixed(dtype: tf.DType, shape: Shape) -> Spec:
+    return Spec(dtype, tuple(shape), len(shape), is_fixed=True)

@@ -1,0 +1,128 @@
+"""The forms in which a step can run: without its waste, and then sliced ever more finely. All give stock's results."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from mtflms.graph import slicing
+from mtflms.graph.draft import LEAST_ELEMENTS, Draft, Shaped
+from mtflms.graph.passes import broadcasts, integers, labels, layouts, one_hots, sums
+from mtflms.graph.read.reader import Context
+from mtflms.graph.slicing.transients import extent
+from mtflms.pipeline import proof
+from mtflms.pipeline.reading import Read, Stage
+
+_SLICE_SHARES = (1 / 16, 1 / 64)  # Of the budget. A slice's backward pass holds several, and what it adds to.
+
+Pass = Callable[[Shaped, Callable[[Shaped], Draft]], Shaped]
+
+
+def _drafting(change: Callable[[Draft], None]) -> Pass:
+    def run(shaped: Shaped, drafted: Callable[[Shaped], Draft]) -> Shaped:
+        change(draft := drafted(shaped))
+        return draft.finish()
+
+    return run
+
+
+# Each with the name under which it is reported.
+_BEFORE_SLICING: Sequence[tuple[str, Pass]] = (
+    ("integers", _drafting(integers.off_the_host)),
+    ("one_hots", _drafting(one_hots.to_lookups)),
+    ("broadcasts", _drafting(broadcasts.leave_implicit)),
+    ("layouts", layouts.reorder),
+)
+_AFTER_SLICING: Sequence[tuple[str, Pass]] = (("labels", _drafting(labels.by_index)),)
+
+
+class Forms:
+    """Nothing is worked out until it is asked for.
+
+    A step whose inputs' shapes are open can be changed much further `with_fixed_shapes`, for one batch's alone.
+    """
+
+    def __init__(
+        self, stock: Read, may_slice: bool, with_fixed_shapes: Callable[[], Read | None] = lambda: None
+    ) -> None:
+        self.stock, self._may_slice, self._with_fixed_shapes = stock, may_slice, with_fixed_shapes
+        self._sliced = functools.cache(self._in_slices)
+
+    @functools.cached_property
+    def whole(self) -> Read:
+        return self._read(self._after(self._simple, _AFTER_SLICING))
+
+    def usual(self, budget_bytes: int) -> Iterator[Read]:
+        """Those that may be the fastest."""
+        yield self.whole
+        for elements in (int(share * budget_bytes) // tf.float32.size for share in _SLICE_SHARES):
+            if elements > self._least_elements and (form := self._sliced(elements)):
+                yield form
+
+    def spare(self, budget_bytes: int) -> Iterator[Read]:
+        """Those for when none of the usual ones fits."""
+        if self._fixed:
+            yield from self._fixed.usual(budget_bytes)
+        yield self.leanest
+
+    @property
+    def leanest(self) -> Read:
+        """It does not depend on the budget."""
+        if self._fixed and (leanest := self._fixed.leanest).stages:
+            return leanest
+        return self._sliced(self._least_elements) or self.whole
+
+    @functools.cached_property
+    def _fixed(self) -> Forms | None:
+        read = self._with_fixed_shapes()
+        return read and Forms(read, self._may_slice)
+
+    @functools.cached_property
+    def _simple(self) -> tuple[Stage, ...]:
+        return self._after((), _BEFORE_SLICING)
+
+    @functools.cached_property
+    def _extent(self) -> tuple[int, int]:
+        return extent(self._drafted(self._last(self._simple))) if self._may_slice else (0, 0)
+
+    @property
+    def _least_elements(self) -> int:
+        return max(LEAST_ELEMENTS, self._extent[0] // 2)
+
+    def _in_slices(self, elements: int) -> Read | None:
+        if self._extent[1] <= 2 * elements:
+            return None
+        stages = self._after(self._simple, [("slices", functools.partial(_slices, elements))])
+        return self._read(self._after(stages, _AFTER_SLICING), needs_a_plan=True) if stages != self._simple else None
+
+    def _last(self, stages: Sequence[Stage]) -> Shaped:
+        return stages[-1].after if stages else Shaped(self.stock.context.step, self.stock.context.specs)
+
+    def _after(self, stages: tuple[Stage, ...], passes: Sequence[tuple[str, Pass]]) -> tuple[Stage, ...]:
+        for name, run in passes:
+            before = self._last(stages)
+            if (after := run(before, self._drafted)) is not before:
+                stages += (Stage(name, before, after),)
+        return stages
+
+    def _drafted(self, shaped: Shaped) -> Draft:
+        return Draft(shaped, dataclasses.replace(self.stock.context, step=shaped.step).lets_change)
+
+    def _read(self, stages: tuple[Stage, ...], needs_a_plan: bool = False) -> Read:
+        if not stages:
+            return self.stock
+        step, specs = stages[-1].after
+        context: Context = dataclasses.replace(
+            self.stock.context, step=proof.after_passes(self.stock.context.step, step), specs=specs
+        )
+        read = Read.of(context)
+        read.reading.program = dataclasses.replace(read.program, needs_a_plan=needs_a_plan)
+        return self.stock._replace(context=read.context, reading=read.reading, stages=stages, stock=self.stock.program)
+
+
+def _slices(elements: int, shaped: Shaped, drafted: Callable[[Shaped], Draft]) -> Shaped:
+    sliced = slicing.in_slices(shaped, drafted, elements)
+    return shaped if sliced is shaped else Shaped(*sums.in_pairs(*sliced))
