@@ -50,6 +50,8 @@ class Draft:
         self._equal: dict[object, str] = {}
         self._instead: dict[str, str] = {}
         self._axes: dict[str, Axes | None] = {}
+        self._may_change: dict[str, bool] = {}
+        self._elements: dict[str, int] = {}
         self._numbers = itertools.count(len(self.specs))
 
     def maker(self, tensor: str) -> Node:
@@ -62,7 +64,9 @@ class Draft:
         return self.spec(tensor).shape or ()
 
     def elements(self, tensor: str) -> int:
-        return math.prod(self.shape(tensor))
+        if tensor not in self._elements:
+            self._elements[tensor] = math.prod(self.shape(tensor))
+        return self._elements[tensor]
 
     def outputs(self, node: Node) -> list[str]:
         return [node.output(number) for number in range(len(self.specs[node.name]))]
@@ -119,6 +123,11 @@ class Draft:
 
     def may_change(self, node: Node) -> bool:
         """Whether it is plain arithmetic on a card, on shapes that are the same in every run."""
+        if node.name not in self._may_change:
+            self._may_change[node.name] = self._is_plain(node)
+        return self._may_change[node.name]
+
+    def _is_plain(self, node: Node) -> bool:
         if not (node.inputs and is_pure(node.op) and self._is_open(node)) or node.name in self._in_conditions:
             return False
         specs = (*self.specs[node.name], *map(self.spec, node.inputs))

@@ -230,16 +230,18 @@ def _keeps_link_busy(plan: Plan) -> bool:
 def _choices(
     program: Program, settled: Sequence[Piece], state: Sequence[Piece], rooms: Mapping[int, Room]
 ) -> Iterator[list[Piece]]:
-    """Ever more of the state, in its order. The last choice is all of it."""
-    sums = [piece for piece in state if piece.kind == "loop input"]
-    held = {card: program.resident_bytes(card) + bytes_of(sums, card) - bytes_of(settled, card) for card in rooms}
+    """Ever more of the state, in its order. The last choice is all of it. Loops take their turns on a card."""
+    held = {(card, NONE): program.resident_bytes(card) - bytes_of(settled, card) for card in rooms}
+    for piece in (piece for piece in state if piece.kind == "loop input" and piece.card in rooms):
+        held[piece.card, piece.loop] = held.get((piece.card, piece.loop), held[piece.card, NONE]) + piece.bytes
     last = None
     for share in (1.0, *_STATE_SHARES):
-        excess = {card: held[card] - share * room.card_bytes for card, room in rooms.items()}
+        excess = {(card, loop): own - share * rooms[card].card_bytes for (card, loop), own in held.items()}
         pieces = []
         for piece in state if share < 1 else ():
-            if excess.get(piece.card, 0) > 0 or not share:
-                excess[piece.card] -= piece.bytes
+            eased = [key for key in excess if key[0] == piece.card and piece.loop in (NONE, key[1])]
+            if not share or any(excess[key] > 0 for key in eased):
+                excess |= {key: excess[key] - piece.bytes for key in eased}
                 pieces.append(piece)
         is_hopeless = share == 1 and state and max(excess.values()) > 0
         if pieces != last and not is_hopeless:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -196,9 +196,9 @@ class Planner:
         return is_wide and self._least(least.card, is_proven=False).needed_bytes <= room.card_bytes
 
     def _plan(self, rooms: Mapping[int, Room]) -> Plan:
+        inner = {card: dict(self._rooms_in_loops(card, room)) for card, room in rooms.items()}
         loops = {
-            index: planner._plan({card: self._room_in_loop(index, card, room) for card, room in rooms.items()})
-            for index, planner in self.loops.items()
+            index: planner._plan({card: inner[card][index] for card in rooms}) for index, planner in self.loops.items()
         }
         cards = {}
         for card, room in rooms.items():
@@ -224,18 +224,21 @@ class Planner:
         moving_bytes = Gaps(timeline).least_usage.max() - timeline.fixed_bytes
         return (room.card_bytes - timeline.fixed_bytes) / max(1, moving_bytes)
 
-    def _own_bytes(self, loop: int, card: int) -> int:
-        """The bytes at a loop's step that its body counts too: its outputs, and the inputs that it takes over."""
-        program, timeline = self.program, self.timelines[card]
-        op = program.ops[loop]
-        position = next((at for at, step in enumerate(timeline.steps) if step.op == loop), None)
-        if position is None or op.loop is None:
-            return 0
-        kept = {buffer for step in timeline.steps[position:] for buffer in step.holds}
-        kept.update(buffer for step in timeline.steps[position + 1 :] for buffer in step.reads)
-        kept.update(program.buffer_of[tensor] for at, tensor in enumerate(op.inputs) if at not in op.loop.carried)
-        taken = {program.buffer_of[op.inputs[at]] for at in op.loop.carried} - kept
-        return sum(timeline.size.get(buffer, 0) for buffer in (*taken, *op.outputs))
+    @cached_property
+    def _own_bytes(self) -> dict[int, dict[int, int]]:
+        """By card and loop, the bytes that its body counts too: its outputs, and the inputs that it takes over."""
+        program, found = self.program, dict[int, dict[int, int]]()
+        for card, timeline in self.timelines.items():
+            found[card], later = {}, set[int]()
+            for step in reversed(timeline.steps):
+                later.update(step.holds)
+                if step.op in self.loops and (loop := (op := program.ops[step.op]).loop):
+                    given = [program.buffer_of[tensor] for tensor in op.inputs]
+                    kept = {buffer for at, buffer in enumerate(given) if at not in loop.carried}
+                    taken = {given[at] for at in loop.carried} - kept - later
+                    found[card][step.op] = sum(timeline.size.get(buffer, 0) for buffer in (*taken, *op.outputs))
+                later.update(step.reads)
+        return found
 
     def _with_loops(self, card: int, bodies: Mapping[int, tuple[int, float]]) -> Timeline:
         """The card's Timeline, given the peak and the seconds of one iteration of each loop."""
@@ -244,19 +247,19 @@ class Planner:
         for position, step in enumerate(steps if bodies else ()):
             if step.op in bodies and (loop := self.program.ops[step.op].loop):
                 peak_bytes, seconds = bodies[step.op]
-                extra = max(0, peak_bytes - self._own_bytes(step.op, card))
+                extra = max(0, peak_bytes - self._own_bytes[card][step.op])
                 steps[position] = step._replace(workspace_bytes=extra, seconds=step.seconds + loop.trips * seconds)
         return dataclasses.replace(timeline, steps=steps)
 
-    def _room_in_loop(self, loop: int, card: int, room: Room) -> Room:
+    def _rooms_in_loops(self, card: int, room: Room) -> Iterator[tuple[int, Room]]:
         """A loop runs many times, so it gets all the room that moving the rest can make."""
-        timeline = self._with_loops(card, {loop: (0, 0.0)})
-        position = next((at for at, step in enumerate(timeline.steps) if step.op == loop), None)
-        if position is None:
-            return room
-        in_use = int(Gaps(timeline).least_usage[position])
-        proven = int(compaction.needs(timeline, room.unsplit_bytes).capacity[position])
-        most = room.card_bytes + self._own_bytes(loop, card) - in_use
-        body = self.loops[loop]
-        least = min(body._least(card, is_proven).needed_bytes for is_proven in (True, False)) if proven > in_use else 0
-        return room.with_bytes(min(most, max(least, most - max(0, proven - in_use))))
+        timeline = self.timelines[card]
+        positions = {step.op: at for at, step in enumerate(timeline.steps) if step.op in self.loops}
+        yield from ((loop, room) for loop in self.loops if loop not in positions)
+        if not positions:
+            return
+        usage, proven = Gaps(timeline).least_usage, compaction.needs(timeline, room.unsplit_bytes).capacity
+        for loop, at in positions.items():
+            most, holes = room.card_bytes + self._own_bytes[card][loop] - int(usage[at]), int(proven[at] - usage[at])
+            least = min(self.loops[loop]._least(card, own).needed_bytes for own in (True, False)) if holes > 0 else 0
+            yield loop, room.with_bytes(min(most, max(least, most - max(0, holes))))

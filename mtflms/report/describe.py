@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -25,7 +26,8 @@ _KINDS: dict[str, Literal["variable", "activation"]] = {
     "stack": "activation",
     "open stack": "activation",
 }
-_AVOIDED = "the step does without it, or makes it in slices or in another layout"
+_AVOIDED = "the step does without it, or makes it a slice at a time"
+_OF_A_PASS = re.compile(r"/mtflms_\d+")
 _ROW_SHARE = 1 / 4096  # A tensor gets a row if it is at least this share of the unswapped peak.
 
 
@@ -63,19 +65,21 @@ def describe_stock(
 
 def beside_stock(device: Device, stock: Device, passes: tuple[Saving, ...]) -> Device:
     """For a step that passes have changed. What the Device says of the step without mtflms becomes true of stock's."""
-    own = {row.name: dataclasses.replace(row, at_unswapped_peak=False) for row in device.tensors}
-    rows = [
-        dataclasses.replace(own.pop(row.name), at_unswapped_peak=row.at_unswapped_peak)
-        if row.name in own
-        else dataclasses.replace(row, action="avoided", reason=_AVOIDED, at_planned_peak=False)
-        for row in stock.tensors
-    ]
+    own = defaultdict(list)
+    for row in device.tensors:
+        own[_OF_A_PASS.sub("", row.name), row.bytes].append(dataclasses.replace(row, at_unswapped_peak=False))
+    rows = []
+    for row in stock.tensors:
+        avoided = dataclasses.replace(row, action="avoided", reason=_AVOIDED, at_planned_peak=False)
+        now = same.pop(0) if (same := own[row.name, row.bytes]) else avoided
+        changes = {name: getattr(now, name) for name in ("kind", "action", "reason", "at_planned_peak")}
+        rows.append(dataclasses.replace(row, **changes))
     saved_seconds = sum(saving.seconds for saving in passes)
     return dataclasses.replace(
         device,
         unswapped_peak_bytes=stock.unswapped_peak_bytes,
         unswapped_curve=stock.unswapped_curve,
-        tensors=(*rows, *own.values()),
+        tensors=(*rows, *(row for left in own.values() for row in left)),
         timing=device.timing and dataclasses.replace(device.timing, saved_seconds=saved_seconds),
         passes=passes,
     )

@@ -7,17 +7,24 @@ instead. A function of the sum of two constants has few arguments, so it is work
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.draft import LEAST_ELEMENTS, Draft, NoKernelError
-from mtflms.graph.nodes import Node
+from mtflms.graph.nodes import Node, behind
 from mtflms.graph.op_types import COMPARISONS, ELEMENTWISE, RESHAPES
 
 TABULATED = "_mtflms_tabulated"  # On a lookup in a vector, none of whose indices is out of range.
 
 _GROWTH = 16
+_FOLDED: dict[str, Callable[..., np.ndarray]] = {
+    "Range": np.arange,
+    "Neg": np.negative,
+    "AddV2": np.add,
+    "Sub": np.subtract,
+}
 
 
 def off_the_host(draft: Draft) -> None:
@@ -34,8 +41,19 @@ def _compare(draft: Draft, node: Node) -> None:
     draft.replace(node.output(), draft.binary(node.op, first, second, tf.bool))
 
 
+def _known(draft: Draft, tensor: str) -> np.ndarray | None:
+    """Grappler leaves a long range unfolded."""
+    node = draft.maker(behind(draft.nodes, tensor, "Identity", "Snapshot", "Enter", *RESHAPES))
+    if node.op not in _FOLDED or draft.spec(node.output()).dtype != tf.int32:
+        value = draft.value(node.output())
+    else:
+        given = [_known(draft, own) for own in node.inputs]
+        value = None if any(own is None for own in given) else _FOLDED[node.op](*given)
+    return None if value is None else np.reshape(value, draft.shape(tensor))
+
+
 def _tabulate(draft: Draft, root: Node) -> None:
-    first, second = map(draft.value, root.inputs)
+    first, second = (_known(draft, tensor) for tensor in root.inputs)
     if first is None or second is None:
         return
     terms = first.astype(np.int64), second.astype(np.int64) * (-1 if root.op == "Sub" else 1)

@@ -11,7 +11,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from mtflms.graph.axes import APART, Axes, Labels, einsum_orders, letters
+from mtflms.graph.axes import APART, Axes, Labels, einsum_orders, einsum_terms, letters
 from mtflms.graph.draft import LEAST_ELEMENTS, Draft, NoKernelError, Shaped
 from mtflms.graph.nodes import Node, producer
 from mtflms.graph.op_types import ELEMENTWISE, REDUCTIONS, RESHAPES
@@ -21,7 +21,8 @@ _MOST_RUNS = 3  # A reduction with more runs of kept and reduced axes transposes
 
 
 def reorder(shaped: Shaped, drafted: Callable[[Shaped], Draft]) -> Shaped:
-    stock, draft, below = shaped.step.nodes, drafted(shaped), float("inf")
+    _swap_operands(draft := drafted(shaped))
+    stock, draft, below = shaped.step.nodes, drafted(draft.finish()), float("inf")
     while True:
         starts = [
             tensor
@@ -44,6 +45,22 @@ def reorder(shaped: Shaped, drafted: Callable[[Shaped], Draft]) -> Shaped:
         if not draft.has_changed:
             return draft.shaped
         draft = drafted(draft.finish())
+
+
+def _swap_operands(draft: Draft) -> None:
+    """An Einsum makes its first operand's axes first."""
+    for node in draft.each("Einsum"):
+        axes, made = draft.axes(node), node.output()
+        if axes and draft.elements(made) >= LEAST_ELEMENTS and len(node.inputs) == 2 and made in _copied(draft, node):
+            (first, second), result = einsum_terms(node, list(map(draft.shape, node.inputs)))
+            orders = einsum_orders([second, first], result)
+            each = zip((*node.inputs[::-1], made), (second, first, result), orders, strict=True)
+            is_plain = f"{first}{second}".isalpha()
+            if is_plain and {t for t, term, own in each if tuple(term) not in own} < set(_copied(draft, node)):
+                swapped = draft.add(
+                    "Einsum", node.inputs[::-1], draft.shape(made), equation=f"{second},{first}->{result}"
+                )
+                draft.replace(made, swapped)
 
 
 def _copied(draft: Draft, node: Node) -> list[str]:

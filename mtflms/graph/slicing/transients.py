@@ -8,8 +8,9 @@ one itself, so to make one again takes no more than one layer's work.
 from __future__ import annotations
 
 import functools
+import itertools
 
-from mtflms.graph.draft import Draft
+from mtflms.graph.draft import LEAST_ELEMENTS, Draft
 from mtflms.graph.op_types import is_product
 from mtflms.graph.slicing.cuts import can_be_cut
 
@@ -36,7 +37,10 @@ def transients(draft: Draft, above: int) -> set[str]:
 
 def extent(draft: Draft) -> tuple[int, int]:
     """The elements of the largest activation that stays whole however finely the step is sliced, and of any other."""
-    found = transients(draft, 0)
     made = (t for node in draft.step.running.values() if "GPU" in node.device for t in draft.outputs(node))
-    whole = (draft.elements(tensor) for tensor in made if tensor not in found and not draft.is_a_weight(tensor))
-    return max(whole, default=0), max(map(draft.elements, found), default=0)
+    sizes = {t: size for t in made if (size := draft.elements(t)) >= LEAST_ELEMENTS and not draft.is_a_weight(t)}
+    descending = sorted({*sizes.values(), LEAST_ELEMENTS}, reverse=True)
+    for size, smaller in itertools.pairwise(descending):
+        if not transients(draft, smaller).issuperset(t for t, own in sizes.items() if own > smaller):
+            return size, descending[0]
+    return LEAST_ELEMENTS, descending[0]
