@@ -97,6 +97,7 @@ class Trial:
     link_mbps: float = 0
     swap: Any = None
     grappler_swaps: bool = False
+    asks_for_xla: bool = False
     planning: contextlib.AbstractContextManager[None] = field(default_factory=contextlib.nullcontext)
     losses: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
@@ -114,6 +115,8 @@ class Trial:
     def __enter__(self) -> Trial:
         graph, (train_op, loss, initializer, to_slices) = self.build()
         self._fetches, config = [train_op, loss], self.cards.config()
+        if self.asks_for_xla:
+            config.graph_options.optimizer_options.global_jit_level = tf.OptimizerOptions.ON_1
         softgpu.set_link_speed(self.link_mbps)
         if self.swap:
             with self.planning:

@@ -20,7 +20,7 @@ from tensorflow.core.framework.step_stats_pb2 import NodeExecStats
 from mtflms.devices import probes
 from mtflms.devices.cards import Card, Session
 from mtflms.graph.kernels import gpu_kernel, signature
-from mtflms.graph.op_types import TO_HOST, is_pure, names, runs_a_function
+from mtflms.graph.op_types import COMPILED_CALL, TO_HOST, is_pure, names, runs_a_function
 from mtflms.graph.read.calls import MOST_VALUES, Call, Input
 from mtflms.planner.costs import Cost, Roofline
 
@@ -46,6 +46,8 @@ def can_time(call: Call) -> bool:
     """Whether it changes nothing, and made-up inputs give it the same work."""
     op_type = call.node.op
     if not (is_pure(op_type) or op_type in _DRAWS) or runs_a_function(op_type) or signature(op_type).ref_inputs:
+        return False
+    if op_type == COMPILED_CALL:
         return False
     if "Segment" in op_type or "Scatter" in op_type:  # With one index for all rows, a card would take them in turn.
         return False

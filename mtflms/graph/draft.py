@@ -6,6 +6,7 @@ node or waits for it stays right, and what nothing needs any more is pruned.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -43,7 +44,7 @@ class Draft:
 
     def __init__(self, shaped: Shaped, is_open: Callable[[Node], bool]) -> None:
         self.shaped, self.step, self._is_open = shaped, shaped.step, is_open
-        self.nodes, self.specs = dict(shaped.step.nodes), dict(shaped.specs)
+        self.nodes, self.specs, self.library = dict(self.step.nodes), dict(shaped.specs), dict(self.step.library)
         self._site = Node("", "")
         self._pivot: tuple[str, ...] = ()
         self._added: dict[str, list[str]] = defaultdict(list)
@@ -296,7 +297,9 @@ class Draft:
         nodes = {name: self.nodes[name] for name in placed}
         ends = set(self.step.results)
         instead = {old: new for old, new in self._instead.items() if old not in ends and not self.maker(old).after}
-        return Shaped(self.step.with_nodes(rewired(nodes, instead)), self.specs)
+        return Shaped(
+            dataclasses.replace(self.step, library=self.library).with_nodes(rewired(nodes, instead)), self.specs
+        )
 
 
 def fixed(dtype: tf.DType, shape: Shape) -> Spec:

@@ -27,6 +27,10 @@ BRANCHES = names("If StatelessIf Case StatelessCase")
 WHILES = names("While StatelessWhile")
 STOPS_COPYING = "DisableCopyOnRead"
 TAKES_ROOM = "Empty"
+COMPILED_CALL, XLA_SCRATCH = (
+    "XlaLaunch",
+    "_mtflms_scratch_bytes",
+)  # Only mtflms puts it in a graph, with that attribute.
 TO_HOST, TO_CARD = "_CopyFromGpuToHost", "_CopyFromHostToGpu"
 # Their outputs are their first input's memory, under another name or shape. Print and CheckNumerics are not listed,
 # since a view is made again on each copy of its buffer.
@@ -108,4 +112,5 @@ def has_effect(op_type: str) -> bool:
 @functools.cache
 def is_pure(op_type: str) -> bool:
     """Whether it may run twice, or not at all, with no difference to anything but its own results."""
-    return not (signature(op_type).is_stateful or has_effect(op_type) or op_type == "PyFuncStateless")
+    is_stateful = signature(op_type).is_stateful and op_type != COMPILED_CALL
+    return not (is_stateful or has_effect(op_type) or op_type == "PyFuncStateless")

@@ -10,13 +10,14 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.graph import slicing
 from mtflms.graph.draft import LEAST_ELEMENTS, Draft, Shaped
-from mtflms.graph.passes import broadcasts, integers, labels, layouts, one_hots, sums
+from mtflms.graph.passes import broadcasts, fusions, integers, labels, layouts, one_hots, sums
 from mtflms.graph.read.reader import Context
 from mtflms.graph.slicing.transients import extent
 from mtflms.pipeline import proof
 from mtflms.pipeline.reading import Read, Stage
 
 _SLICE_SHARES = (1 / 16, 1 / 64)  # Of the budget. A slice's backward pass holds several, and what it adds to.
+_STRETCH_SHARE = 1 / 4
 
 Pass = Callable[[Shaped, Callable[[Shaped], Draft]], Shaped]
 
@@ -64,19 +65,26 @@ class Forms:
 
     def spare(self, budget_bytes: int) -> Iterator[Read]:
         """Those for when none of the usual ones fits."""
-        if self._fixed:
-            yield from self._fixed.usual(budget_bytes)
+        if self.fixed:
+            yield from self.fixed.usual(budget_bytes)
         yield self.leanest
 
     @property
     def leanest(self) -> Read:
         """It does not depend on the budget."""
-        if self._fixed and (leanest := self._fixed.leanest).stages:
+        if self.fixed and (leanest := self.fixed.leanest).stages:
             return leanest
         return self._sliced(self._least_elements) or self.whole
 
+    def compiled(self, form: Read, budget_bytes: int, scratch_of: fusions.Scratch) -> Read | None:
+        """One of these forms, with all that XLA can compile of it."""
+        most_bytes = int(_STRETCH_SHARE * budget_bytes)
+        fusing = _drafting(lambda draft: fusions.compile_stretches(draft, most_bytes, scratch_of))
+        stages = self._after(form.stages, [("fusions", fusing)])
+        return self._read(stages, needs_a_plan=True) if len(stages) > len(form.stages) else None
+
     @functools.cached_property
-    def _fixed(self) -> Forms | None:
+    def fixed(self) -> Forms | None:
         read = self._with_fixed_shapes()
         return read and Forms(read, self._may_slice)
 
@@ -96,7 +104,11 @@ class Forms:
         if self._extent[1] <= 2 * elements:
             return None
         stages = self._after(self._simple, [("slices", functools.partial(_slices, elements))])
-        return self._read(self._after(stages, _AFTER_SLICING), needs_a_plan=True) if stages != self._simple else None
+        return (
+            self._read(self._after(stages, _AFTER_SLICING), needs_a_plan=True)
+            if len(stages) > len(self._simple)
+            else None
+        )
 
     def _last(self, stages: Sequence[Stage]) -> Shaped:
         return stages[-1].after if stages else Shaped(self.stock.context.step, self.stock.context.specs)

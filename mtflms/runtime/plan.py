@@ -17,19 +17,19 @@ from pathlib import Path
 import tensorflow.compat.v1 as tf
 
 from mtflms.config import PlacementConfig, SwapConfig
-from mtflms.devices import ranks
+from mtflms.devices import ranks, xla_buffers
 from mtflms.devices.cards import Session
 from mtflms.devices.host_memory import Hosts
 from mtflms.errors import ConfigError
 from mtflms.findings import Finding, gin_flag
 from mtflms.graph import optimize
 from mtflms.graph.nodes import Node, Shape, producer
-from mtflms.graph.op_types import is_collective, is_product
+from mtflms.graph.op_types import COMPILED_CALL, is_collective, is_product
 from mtflms.graph.passes import seeded
 from mtflms.graph.read.bounds import BY_THE_DATA
 from mtflms.graph.step import Step
 from mtflms.pipeline import accounts, choosing, does_not_fit, planning, proof, reading
-from mtflms.pipeline.choosing import Choice
+from mtflms.pipeline.choosing import Choice, Listed, Offered
 from mtflms.pipeline.forms import Forms
 from mtflms.pipeline.model_facts import ModelFacts
 from mtflms.pipeline.planning import Decision, Hardware
@@ -53,8 +53,8 @@ _FITS_WELL = 0.9
 _NO_XLA = Finding(
     "xla_turned_off",
     "warning",
-    "The step runs without XLA: what XLA compiles has buffers that cannot be counted or moved.",
-    "Take out jit_compile, jit_scope, global_jit_level or --tf_xla_auto_jit, whichever asks for it.",
+    "The step runs without XLA: it finds nothing to compile here, or what it compiles leaves no plan that fits.",
+    "Take a larger budget, or take out the jit_compile, jit_scope, global_jit_level or --tf_xla_auto_jit that asks.",
 )
 _XLA_STAYS = Finding(
     "other_rewriter_on", "harmless", "XLA stays on, since the step fits in any order. Predictions leave it out."
@@ -228,9 +228,10 @@ class Plan:
         question = self.question
         if self.proven:
             return self.proven.applied.step
+        if self.read.stages:
+            return self.read.context.step
         if self.decision.action == "left_alone" and not _has_compiled_work(question):
-            is_changed = self.read.watch or self.read.stages
-            return self.read.context.step if is_changed else question.prepared[frozenset(question.truths.items())]
+            return self.read.context.step if self.read.watch else question.prepared[frozenset(question.truths.items())]
         return question.preparation.without_a_plan(question.step)
 
 
@@ -284,7 +285,7 @@ def make_plan(question: Question) -> Plan:
             report.set(host_budget_bytes=hosts().budget_bytes)
         if decision.action not in ("disabled", "not_planned"):
             findings += [*_about_tables(program, decision), *_about_early_places(question, program, hardware, swap)]
-            findings += [*ranks.on_another_ranks_card(cards, used), *_about_options(question, bool(proven))]
+            findings += [*ranks.on_another_ranks_card(cards, used), *_about_xla(question, read, bool(proven))]
         report.set(planning_seconds=time.perf_counter() - started)
     report.publish(findings)
     if not report.is_quiet:
@@ -294,12 +295,24 @@ def make_plan(question: Question) -> Plan:
 
 def _choose(question: Question, stock: Read, swap: SwapConfig | None, hosts: Callable[[], Hosts]) -> Choice[Read]:
     hardware_for = machine.for_a_step(question, stock, swap, hosts)
-    hardware = hardware_for(stock)
+    hardware, on_host, session = hardware_for(stock), question.on_host, question.session
     if not (swap and swap.enabled and hardware.cards):
         return Choice(stock, hardware, Decision("disabled" if swap and hardware.cards else "not_planned"))
-    if not question.may_copy or _wants_xla(question):
-        return choosing.choose(choosing.Listed([stock]), hardware_for, swap, question.on_host)
-    return choosing.choose(question.forms(stock, swap), hardware_for, swap, question.on_host)
+
+    def among(forms: Offered[Read]) -> Choice[Read]:
+        return choosing.choose(forms, hardware_for, swap, on_host)
+
+    budgets, wants_xla, forms = hardware.budgets(swap), _wants_xla(question), question.forms(stock, swap)
+    if not question.may_copy or (wants_xla and not on_host and fit.fits_in_any_order(stock.program, budgets)):
+        return among(Listed([stock]))
+    if not (wants_xla and session and not session.target):
+        return among(forms)
+    forms = forms.fixed or forms  # XLA compiles for one shape at a time.
+    if isinstance((plain := among(forms)).outcome, NoRoomError):
+        return plain
+    scratch_of = xla_buffers.scratch_sizes(question.preparation.cards, session)
+    compiled = forms.compiled(plain.form, min(budgets.values()), scratch_of)
+    return own if compiled and isinstance((own := among(Listed([compiled]))).outcome, Decision) else plain
 
 
 def _may_hope(question: Question, read: Read, hardware: Hardware, swap: SwapConfig) -> bool:
@@ -351,8 +364,10 @@ def _about_early_places(
     return [Finding("needless_streaming", "warning", message, fix)]
 
 
-def _about_options(question: Question, has_plan: bool) -> list[Finding]:
-    return [_NO_XLA if has_plan else _XLA_STAYS] * _wants_xla(question)
+def _about_xla(question: Question, read: Read, has_plan: bool) -> list[Finding]:
+    if not _wants_xla(question) or any(node.op == COMPILED_CALL for node in read.context.step.running.values()):
+        return []
+    return [_NO_XLA if has_plan or read.stages else _XLA_STAYS]
 
 
 def _wants_xla(question: Question) -> bool:

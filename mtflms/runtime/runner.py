@@ -241,7 +241,7 @@ class Runner:
         """A step that fits runs as a copy too if it has been changed, hands on draws, or other ranks have plans."""
         may_copy = plan.decision.action == "left_alone" and self._install and not plan.question.is_compiled
         return bool(
-            plan.proven or (may_copy and (plan.draws_or_waits_for_ranks or plan.read.watch or plan.read.stages))
+            plan.proven or plan.read.stages or (may_copy and (plan.draws_or_waits_for_ranks or plan.read.watch))
         )
 
     def _installing(self, plan: Plan) -> Installed:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mtflms.graph.axes import einsum_orders, einsum_terms
 from mtflms.graph.nodes import Node, Shape
-from mtflms.graph.op_types import ALIASES, REDUCTIONS, VARIABLES, is_product, names, unfused
+from mtflms.graph.op_types import ALIASES, COMPILED_CALL, REDUCTIONS, VARIABLES, XLA_SCRATCH, is_product, names, unfused
 from mtflms.graph.read.convolutions import Backend, Convolution, product_temporaries, temporaries
 from mtflms.graph.read.gpu_temporaries import on_a_real_card
 from mtflms.planner.program import Work
@@ -141,6 +141,8 @@ def _work_of(
         has_temporaries = node.op in _CONVOLUTIONS or (node.op in _SPECIAL and "MatMul" not in node.op)
         work = Work("matmul", largest.elements, touched) if is_product(node.op) else Work("reduce", 0, touched)
         return work, (largest.bytes,) * has_temporaries
+    if node.op == COMPILED_CALL:
+        return Work("compiled", 0, touched), (node.attrs[XLA_SCRATCH].i,)
     if node.op in _BY_PARTS:
         part = (*inputs, *outputs)[_BY_PARTS[node.op]]
         return Work("part", part.elements, 2 * part.bytes), ()
