@@ -7,7 +7,7 @@ import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ def t5(model: str, batch: int, inputs: int, targets: int, steps: int) -> list[st
     return ["t5", *flags, "--model_dir=out"]
 
 
-def bert_large(batch: int, length: int, steps: int) -> list[str]:
+def bert(batch: int, length: int, steps: int) -> list[str]:
     return [
         *(
             "run",
@@ -47,7 +47,15 @@ def bert_large(batch: int, length: int, steps: int) -> list[str]:
     ]
 
 
-def write_inputs(folder: Path, for_bert: bool) -> None:
+def bert_sizes(layers: int, width: int, heads: int, vocabulary: int, positions: int) -> dict[str, int]:
+    sizes = {"vocab_size": vocabulary, "hidden_size": width, "num_hidden_layers": layers, "num_attention_heads": heads}
+    return sizes | {"intermediate_size": 4 * width, "max_position_embeddings": positions, "type_vocab_size": 2}
+
+
+_BERT_LARGE = bert_sizes(24, 1024, 16, 30522, 512)
+
+
+def write_inputs(folder: Path, for_bert: bool, sizes: Mapping[str, int] = _BERT_LARGE) -> None:
     if not for_bert:
         demo_task.write(folder)
         return
@@ -55,14 +63,15 @@ def write_inputs(folder: Path, for_bert: bool) -> None:
     (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *words]) + "\n")
     rows = (f"s\t{n % 2}\t\t{' '.join(random.Random(n).choices(words, k=100))}\n" for n in range(64))
     (folder / "train.tsv").write_text("".join(rows))
-    sizes = {"vocab_size": 30522, "hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16}
-    (folder / "bert.json").write_text(json.dumps(sizes | {"intermediate_size": 4096, "type_vocab_size": 2}))
+    (folder / "bert.json").write_text(json.dumps(sizes))
 
 
-def measure(command: Sequence[str], card_mib: int, stock: bool = False) -> dict[str, Any]:
+def measure(
+    command: Sequence[str], card_mib: int, stock: bool = False, sizes: Mapping[str, int] = _BERT_LARGE
+) -> dict[str, Any]:
     """Returns the losses, the card's counters and the report."""
     with tempfile.TemporaryDirectory() as folder:
-        write_inputs(Path(folder), for_bert=command[0] == "run")
+        write_inputs(Path(folder), command[0] == "run", sizes)
         words = [command[0], f"--gin_param=SwapConfig.enabled={not stock}", *command[1:]]
         here = str(Path(__file__).parent.parent)
         code = f"import sys; sys.path.insert(0, {here!r}); from benchmarks.commands import child; child()"

@@ -20,7 +20,7 @@ _RUNS: dict[str, tuple[int, Callable[[int], list[str]]]] = {
     "`t5-mini`, 8 x (256, 64)": (400, lambda step: commands.t5("t5-mini", 8, 256, 64, step)),
     "T5-small, 4 x (512, 128)": (900, lambda step: commands.t5("t5-small", 4, 512, 128, step)),
     "T5-large, 1 x (128, 32)": (1280, lambda step: commands.t5("t5-large", 1, 128, 32, step)),
-    "BERT-large, Adam, 2 x 128": (1536, lambda step: commands.bert_large(2, 128, step)),
+    "BERT-large, Adam, 2 x 128": (1536, lambda step: commands.bert(2, 128, step)),
 }
 
 

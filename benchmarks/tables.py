@@ -25,7 +25,7 @@ from mtflms.units import MIB
 TABLES = ("frontier", "fits", "shapes", "state", "whole", "large", "flat", "kills", "growth")
 Rows = list[list[str]]
 _PEER_ROUNDS = 7
-_RUN = [
+RUN = [
     "card",
     "link",
     "slowdown (90% interval)",
@@ -35,14 +35,14 @@ _RUN = [
     "peak",
     "predicted peak",
 ]
-_RUN += ["to host", "recomputed", "same results"]
+RUN += ["to host", "recomputed", "same results"]
 
 
-def _mib(size_bytes: float) -> str:
+def mib(size_bytes: float) -> str:
     return f"{size_bytes / MIB:,.0f}"
 
 
-def _yes(is_so: bool) -> str:
+def yes(is_so: bool) -> str:
     return "yes" if is_so else "**no**"
 
 
@@ -56,11 +56,11 @@ def _ours(stock: Trial, card_mib: int, link: str) -> tuple[Trial, Slowdown | Non
     return trial, race(trial, stock)
 
 
-def _row(stock: Trial, trial: Trial, link: str, slowdown: Slowdown | None) -> list[str]:
+def row_of(stock: Trial, trial: Trial, link: str, slowdown: Slowdown | None) -> list[str]:
     """The predictions are those made before the first step."""
     row = [" x ".join([str(len(trial.cards.indices))] * (len(trial.cards.indices) > 1) + [str(trial.cards.mib)]), link]
     if slowdown is None:
-        return [*row, "**fails**", *[""] * (len(_RUN) - 3)]
+        return [*row, "**fails**", *[""] * (len(RUN) - 3)]
     device, timing = trial.report.devices[0], phrases.whole_step(trial.report.devices)
     ratios = (
         timing.predicted_seconds / timing.stock_seconds,
@@ -68,7 +68,7 @@ def _row(stock: Trial, trial: Trial, link: str, slowdown: Slowdown | None) -> li
         timing.predicted_seconds / trial.step_seconds,
     )
     sizes = (trial.peak_bytes, device.predicted_peak_bytes, device.to_host_bytes, device.recomputed_bytes)
-    row += [str(slowdown), *(f"{ratio:.2f}" for ratio in ratios), *map(_mib, sizes), _yes(trial.same_results(stock))]
+    row += [str(slowdown), *(f"{ratio:.2f}" for ratio in ratios), *map(mib, sizes), yes(trial.same_results(stock))]
     print(f"  {', '.join(row)}", flush=True)
     return row
 
@@ -91,22 +91,22 @@ def frontier() -> Rows:
                 found = {"mtflms": own, **peers}
                 points[card_mib, link] = {name: slowdown and slowdown.median for name, slowdown in found.items()}
                 rows.append(
-                    [*_row(stock, trial, link, own), *(f"{x.median:.2f}" if x else "fails" for x in peers.values())]
+                    [*row_of(stock, trial, link, own), *(f"{x.median:.2f}" if x else "fails" for x in peers.values())]
                 )
     plot.write(points, stock.peak_bytes / MIB, Path(__file__).parent.parent / "docs" / "images" / "slowdown.svg")
-    return [[*_RUN, "`recompute_grads`", "Grappler's swapping"], *rows]
+    return [[*RUN, "`recompute_grads`", "Grappler's swapping"], *rows]
 
 
 def _races(cases: dict[str, list[tuple[int | None, str]]]) -> Rows:
     """With no card given, it holds the resident variables and a third of the rest of stock's peak."""
-    rows = [["workload", "stock peak", *_RUN]]
+    rows = [["workload", "stock peak", *RUN]]
     for name, runs in cases.items():
         with _stock(NAMED[name]) as stock:
             stock.step(COMPARED_STEPS)
             for card_mib, link in runs:
                 third = (stock.resident_bytes + (stock.peak_bytes - stock.resident_bytes) // 3) // MIB
                 trial, slowdown = _ours(stock, card_mib or third, link)
-                rows.append([f"`{name}`", _mib(stock.peak_bytes), *_row(stock, trial, link, slowdown)])
+                rows.append([f"`{name}`", mib(stock.peak_bytes), *row_of(stock, trial, link, slowdown)])
     return rows
 
 
@@ -116,7 +116,7 @@ def fits() -> Rows:
 
 
 def shapes() -> Rows:
-    return _races({name: [(None, "PCIe")] for name in ("gated-deep", "decoder-only", "long-narrow", "t5-small")})
+    return _races({name: [(None, "PCIe")] for name in ("gated-deep", "decoder-only", "long-narrow")})
 
 
 def state() -> Rows:
@@ -141,17 +141,17 @@ def _through_a_bare_hook(card_mib: int) -> list[str]:
         hooks = [mtflms.SwapHook(mtflms.SwapConfig(budget=card_mib * MIB)), Losses()]
         estimator.train(workloads.input_fn(MINI), hooks, steps=COMPARED_STEPS)
     counters = softgpu.stats(cards.indices[0])
-    sizes = (_mib(stock.peak_bytes), str(card_mib), _mib(counters.peak_bytes), "0")
+    sizes = (mib(stock.peak_bytes), str(card_mib), mib(counters.peak_bytes), "0")
     same = np.allclose(losses, stock.losses, rtol=1e-4)
-    return ["`t5-mini`, bare `SwapHook`", *sizes, str(counters.memory_wait_ns), _yes(same)]
+    return ["`t5-mini`, bare `SwapHook`", *sizes, str(counters.memory_wait_ns), yes(same)]
 
 
 def _through_a_command(name: str, command: list[str], card_mib: int) -> list[str]:
     stock, ours = commands.measure(command, 12_000, stock=True), commands.measure(command, card_mib)
     state_bytes = ours["report"]["devices"][0]["host_state_bytes"]
-    sizes = (_mib(stock["peak_bytes"]), f"{card_mib:,}", _mib(ours["peak_bytes"]), _mib(state_bytes))
+    sizes = (mib(stock["peak_bytes"]), f"{card_mib:,}", mib(ours["peak_bytes"]), mib(state_bytes))
     same = bool(ours["losses"]) and np.allclose(ours["losses"], stock["losses"], rtol=1e-4)
-    row = [name, *sizes, str(ours["memory_wait_ns"]), _yes(same)]
+    row = [name, *sizes, str(ours["memory_wait_ns"]), yes(same)]
     print(f"  {', '.join(row)}", flush=True)
     return row
 
@@ -169,7 +169,7 @@ def whole() -> Rows:
 def large() -> Rows:
     return [
         _WHOLE,
-        _through_a_command("BERT-large, Adam, `mtflms run`, 2 x 128", commands.bert_large(2, 128, 3), 1536),
+        _through_a_command("BERT-large, Adam, `mtflms run`, 2 x 128", commands.bert(2, 128, 3), 1536),
         _through_a_command("T5-large, `mtflms t5`, 1 x (128, 32)", commands.t5("t5.1.0.large", 1, 128, 32, 3), 1280),
     ]
 

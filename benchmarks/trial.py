@@ -21,6 +21,7 @@ from benchmarks.run import CARD_MIB
 from benchmarks.workloads import Workload
 from mtflms import softgpu
 from mtflms.devices.options import with_exact_chunks
+from mtflms.graph.op_types import ALIASES, ELEMENTWISE
 from mtflms.runtime.job import Job
 
 LARGE_MIB = 6000
@@ -153,6 +154,13 @@ class Trial:
     def last_report(self) -> Any:
         """That of the plan with which it last ran."""
         return Job.of(self._fetches[0].graph).latest.report.value
+
+    @property
+    def compiled_share(self) -> float:
+        """Of the elementwise kernels in its last plan, those that XLA has taken."""
+        stage = Job.of(self._fetches[0].graph).latest.read.stages[-1]
+        before, after = (sum(n.op in ELEMENTWISE - ALIASES for n in own.step.running.values()) for own in stage[1:])
+        return 1 - after / before if stage.name == "fusions" else 0.0
 
     @property
     def step_seconds(self) -> float:

@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.graph import slicing
 from mtflms.graph.draft import LEAST_ELEMENTS, Draft, Shaped
-from mtflms.graph.passes import broadcasts, fusions, integers, labels, layouts, one_hots, sums
+from mtflms.graph.passes import broadcasts, fusions, idle_edges, integers, labels, layouts, one_hots, sums
 from mtflms.graph.read.reader import Context
 from mtflms.graph.slicing.transients import extent
 from mtflms.pipeline import proof
@@ -111,7 +111,11 @@ class Forms:
         )
 
     def _last(self, stages: Sequence[Stage]) -> Shaped:
-        return stages[-1].after if stages else Shaped(self.stock.context.step, self.stock.context.specs)
+        return stages[-1].after if stages else self._first
+
+    @functools.cached_property
+    def _first(self) -> Shaped:
+        return idle_edges.without(self._drafted(Shaped(self.stock.context.step, self.stock.context.specs)))
 
     def _after(self, stages: tuple[Stage, ...], passes: Sequence[tuple[str, Pass]]) -> tuple[Stage, ...]:
         for name, run in passes:
@@ -130,7 +134,7 @@ class Forms:
         context: Context = dataclasses.replace(
             self.stock.context, step=proof.after_passes(self.stock.context.step, step), specs=specs
         )
-        read = Read.of(context)
+        read, needs_a_plan = Read.of(context), needs_a_plan or self._first.step is not self.stock.context.step
         read.reading.program = dataclasses.replace(read.program, needs_a_plan=needs_a_plan)
         return self.stock._replace(context=read.context, reading=read.reading, stages=stages, stock=self.stock.program)
 

@@ -61,8 +61,9 @@ def for_a_step(
         found = plain_costs()
         if session is None or session.target:  # Ops are timed by a trace of this process's own executor.
             return found
+        room_bytes = free_bytes() // (2 if any(map(unsplit_bytes, cards)) else 1)  # A tensor may get twice its size.
         with ranks.in_turn():
-            rooflines = step_costs.rooflines(*ops, used, [own.roofline for own in found], session, free_bytes(), afresh)
+            rooflines = step_costs.rooflines(*ops, used, [own.roofline for own in found], session, room_bytes, afresh)
         return [Costs(roofline, own.link) for roofline, own in zip(rooflines, found, strict=True)]
 
     def unsplit_bytes(number: int) -> int:

@@ -103,6 +103,33 @@ class Model:
             table = table * 2
         return self._dense(layer, x + tf.nn.embedding_lookup(table, 2 * ids))
 
+    def _attention(self, layer, x):
+        """Each row attends to all, with a softmax that is one op or is written out."""
+        keys = tf.tanh(x @ self._weight(f"keys_{layer.number}")) / 8
+        if layer.choice % 2:
+            weights = tf.nn.softmax(tf.matmul(tf.tanh(x), keys, transpose_b=True))
+            weights = tf.nn.dropout(weights, rate=0.2, seed=layer.number) if layer.choice % 3 else weights
+            return self._dense(layer, x + weights @ x)
+        heads, keys = (tf.reshape(own, [-1, 2, self.recipe.width // 2]) for own in (tf.tanh(x), keys))
+        weights = tf.exp(tf.einsum("qhd,khd->qhk", heads, keys))
+        mixed = tf.einsum("qhk,khd->qhd", weights / tf.reduce_sum(weights, 2, keepdims=True), heads)
+        return self._dense(layer, x + tf.reshape(mixed, [-1, self.recipe.width]))
+
+    def _labels(self, layer, x, count):
+        """Some are out of range."""
+        ids = tf.range(tf.shape(x)[0]) * (7 * layer.choice + 1) + tf.cast(self.step, tf.int32)
+        return tf.one_hot(ids % (count + 8) - 4, count)
+
+    def _one_hot(self, layer, x):
+        table = self._weight(f"table_{layer.number}", 2 * VOCABULARY)
+        return self._dense(layer, x + self._labels(layer, x, 2 * VOCABULARY) @ table)
+
+    def _logits(self, layer, x):
+        table = self._weight(f"table_{layer.number}", 5 * VOCABULARY)
+        logits = tf.matmul(tf.tanh(x), table, transpose_b=True)
+        picked = (logits - tf.reduce_logsumexp(logits, 1, keepdims=True)) * self._labels(layer, x, 5 * VOCABULARY)
+        return self._dense(layer, x * tf.cos(tf.reduce_sum(picked, 1, keepdims=True)))
+
     def _split(self, layer, x):
         axis = layer.choice % 2
         first, second = tf.split(self._dense(layer, x), 2, axis)
@@ -210,7 +237,7 @@ class Model:
     def _at_once(self, layer):
         """Stock's iterations would race for a variable or a random sequence."""
         kinds = {own.kind for inner in layer.inner for own in (inner, *inner.inner)}
-        return 1 if kinds & {"counter", "dropout", "noise", "twice"} or layer.choice % 2 else 10
+        return 1 if kinds & {"counter", "dropout", "noise", "twice", "attention"} or layer.choice % 2 else 10
 
     def _while_loop(self, layer, x):
         return tf.while_loop(

@@ -1,7 +1,7 @@
 """Draws a small training program from a seed, as plain data. `model.py` turns it into a graph."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 STEPS = 4
 ROOM_TO_SPARE = 20  # So many times its smallest budget, with which a step is mostly left alone.
@@ -10,6 +10,7 @@ PLAIN_LAYERS = ("dense", "dense", "dense", "gated", "tied", "twice", "dropout", 
 STATEFUL_LAYERS = ("batch_norm", "counter", "stale_read", "spectral", "counting_loop", "checked")
 CALLING_LAYERS = ("cond", "switch_case", "function", "custom_gradient", "recompute_grad")
 LOOP_LAYERS = ("while_loop", "scan", "map_fn")
+LARGE_LAYERS = ("attention", "attention", "one_hot", "logits")
 OPTIMIZERS = ("sgd", "momentum", "adam", "adagrad", "rmsprop", "by_hand")
 SCHEDULES = ("always", "always", "always", "accumulate", "loss_scale", "skip", "rotate", "microbatches")
 JOINS = ("group", "nested_groups", "no_op", "identity", "tuple", "unread")
@@ -53,6 +54,7 @@ class Recipe:
     room: float
     link: str
     recompute: bool
+    asks_for_xla: bool
 
     def all_layers(self):
         stack = list(self.layers)
@@ -88,7 +90,7 @@ def draw(seed):
         variables,
         tuple(rows - 16 * rng.randrange(3) for _ in range(STEPS)) if rng.random() < 0.15 else (rows,) * STEPS,
         width,
-        tuple(_layer(rng, kinds, numbers, depth=0) for _ in range(rng.randint(2, 4))),
+        _with_large_layers(seed, tuple(_layer(rng, kinds, numbers, depth=0) for _ in range(rng.randint(2, 4)))),
         rng.choice(OPTIMIZERS),
         schedule,
         clips=rng.random() < 0.3,
@@ -102,7 +104,26 @@ def draw(seed):
         room=rng.choice((*(1, 1, 1.15, 1.4) * 4, ROOM_TO_SPARE)),
         link=rng.choice(("20MB/s", "2GB/s", "100GB/s")),
         recompute=rng.random() < 0.8,
+        asks_for_xla=seed % 13 == 3,
     )
+
+
+def _with_large_layers(seed, layers):
+    """Every third program has some, anywhere. Their tensors are far larger than their inputs."""
+    rng, numbers = random.Random(f"large {seed}"), iter(range(1000, 2000))
+
+    def among(layers, count):
+        layers = [replace(own, inner=among(own.inner, 0)) for own in layers]
+        for at in range(len(layers)) if not count else ():
+            layers[at] = large() if rng.random() < 0.3 else layers[at]
+        for _ in range(count):
+            layers.insert(rng.randint(0, len(layers)), large())
+        return tuple(layers)
+
+    def large():
+        return Layer(rng.choice(LARGE_LAYERS), next(numbers), rng.choice(ACTIVATIONS), rng.randrange(12))
+
+    return layers if seed % 3 else among(layers, rng.randint(1, 2))
 
 
 def _layer(rng, kinds, numbers, depth):

@@ -31,7 +31,14 @@ def test_every_variable_changes_as_in_stock_within_the_budget(outcomes, run):
 def test_nearly_every_run_has_a_plan_and_all_kinds_of_plan_occur(outcomes):
     plans = [outcome["plan"] for outcome in outcomes.values()]
     assert sum(plan[0] != "left_alone" for plan in plans) >= 0.8 * len(plans)
-    assert {word for plan in plans for word in plan} >= {"swaps", "recomputes", "state"}
+    assert {word for plan in plans for word in plan} >= {
+        "swaps",
+        "recomputes",
+        "state",
+        "one_hots",
+        "slices",
+        "fusions",
+    }
 
 
 def test_nearly_every_program_trains_on_half_of_stocks_peak(outcomes):
@@ -44,7 +51,13 @@ def test_the_set_takes_every_way_in():
 
 def test_the_set_has_every_kind_of_layer_and_update():
     drawn = list(map(recipes.draw, SEEDS))
-    kinds = (*recipes.PLAIN_LAYERS, *recipes.STATEFUL_LAYERS, *recipes.CALLING_LAYERS, *recipes.LOOP_LAYERS)
+    kinds = (
+        *recipes.PLAIN_LAYERS,
+        *recipes.STATEFUL_LAYERS,
+        *recipes.CALLING_LAYERS,
+        *recipes.LOOP_LAYERS,
+        *recipes.LARGE_LAYERS,
+    )
     assert {layer.kind for recipe in drawn for layer in recipe.all_layers()} == set(kinds)
     assert {recipe.optimizer for recipe in drawn} == set(recipes.OPTIMIZERS)
     assert {recipe.schedule for recipe in drawn} == set(recipes.SCHEDULES)

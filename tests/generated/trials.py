@@ -7,7 +7,9 @@ import io
 import json
 import logging
 import math
+import os
 import traceback
+from unittest import mock
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from tests.generated.ways import WAYS, Budget
 
 HANG_SECONDS = 180
 TOLERANCE = 1e-4
+XLA = {"TF_XLA_FLAGS": "--tf_xla_auto_jit=2"}  # TensorFlow has read its flags by then, so stock draws as it did.
 
 
 def differences(ours, stock):
@@ -55,7 +58,7 @@ def judge(recipe, way, stock):
     earlier, starts_at_half = journal.latest(), way == "rewrite" or recipe.seed % 2 == 1
     budget = Budget(recipe, stock.peak_bytes, starts_at_half)
     try:
-        with contextlib.redirect_stderr(io.StringIO()):
+        with contextlib.redirect_stderr(io.StringIO()), mock.patch.dict(os.environ, XLA if recipe.asks_for_xla else {}):
             ours = budget.raised_until(lambda: _measured(WAYS[way][0], recipe, budget))
     except mtflms.MtflmsError as error:
         return {"verdict": "refused", "detail": str(error)}
@@ -68,7 +71,7 @@ def judge(recipe, way, stock):
         "detail": "\n".join(wrong[:6]) or budget.refusal,
         "bytes": {"stock": stock.peak_bytes, "budget": budget.bytes, "peak": ours.peak_bytes},
         "on half": not budget.refusal if starts_at_half else None,
-        "plan": [report.action, *(name for name, size in moved.items() if size)],
+        "plan": [report.action, *(name for name, size in moved.items() if size), *(own.name for own in device.passes)],
         "findings": sorted({finding.code for finding in report.findings}),
     }
 

@@ -43,14 +43,15 @@ def rewritten(name):
     scope = experimental_jit_scope if name == "jit_scope" else scope
     with mock.patch.dict(os.environ, {name: "--tf_xla_auto_jit=2"} if name == "TF_XLA_FLAGS" else {}):
         ours = models.train(lambda: _deep(form, scope), SWAP, cards="0", config=config)
-    return {"stock": stock, "ours": ours, "alarms": [] if name in FORMS else ["xla_turned_off"]}
+    return {"stock": stock, "ours": ours, "asks_for_xla": name not in FORMS}
 
 
 def test_it_trains_as_stock_does_within_the_budget(rewritten):
     stock, ours = rewritten["stock"], rewritten["ours"]
     assert ours["results"] == pytest.approx(stock["results"], rel=1e-4)
     assert ours["cards"][0]["peak_bytes"] <= runs.BUDGET_BYTES < stock["cards"][0]["peak_bytes"]
-    assert runs.alarms(ours["report"]) == rewritten["alarms"]
+    assert runs.alarms(ours["report"]) == []
+    assert ("fusions" in [own["name"] for own in ours["report"]["devices"][0]["passes"]]) == rewritten["asks_for_xla"]
 
 
 def _products_and_losses(swap):

@@ -146,9 +146,38 @@ def compiled():
     return {"ours": models.measured(fit_dense, [lms(12)], jit_compile=True), "stock": models.measured(fit_dense, [])}
 
 
-def test_a_compiled_step_that_does_not_fit_runs_without_xla_and_says_so(compiled):
+def test_a_compiled_step_that_does_not_fit_keeps_xla_between_its_products(compiled):
     assert_fits_and_agrees(compiled, 12)
-    assert runs.alarms(compiled["ours"]["report"]) == ["xla_turned_off"]
+    assert runs.alarms(compiled["ours"]["report"]) == []
+    assert compiled["ours"]["report"]["devices"][0]["passes"][-1]["name"] == "fusions"
+
+
+def fit_attention(callbacks):
+    """Two sequences' scores take 16 MiB. The last batch is smaller."""
+    import tensorflow as tf
+
+    with keras_mode("eager"):
+        tf.keras.utils.set_random_seed(0)
+        x = tf.keras.layers.Embedding(600, 16)(tokens := tf.keras.Input([1024], dtype="int32"))
+        x += tf.keras.layers.MultiHeadAttention(2, 8, dropout=0.1)(x, x, use_causal_mask=True)
+        model = tf.keras.Model(tokens, tf.keras.layers.Dense(600)(x))
+        loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(tf.keras.optimizers.legacy.SGD(1.0), loss, metrics=["accuracy"])
+        data = np.random.default_rng(0).integers(0, 600, (5, 1024))
+        history = model.fit(data, data, batch_size=2, epochs=2, callbacks=callbacks, verbose=0, shuffle=False).history
+        return history["loss"], history["accuracy"], *model.get_weights()
+
+
+@child.case
+def attending():
+    return {"ours": models.measured(fit_attention, [lms(12)]), "stock": models.measured(fit_attention, [])}
+
+
+def test_attention_that_is_larger_than_the_budget_is_sliced_for_each_size_of_batch(attending):
+    ours, stock = attending["ours"], attending["stock"]
+    assert ours["results"] == pytest.approx(stock["results"], rel=1e-4, abs=1e-6)
+    assert ours["card"]["peak_bytes"] <= 12 * MIB
+    assert "slices" in {own["name"] for own in ours["report"]["devices"][0]["passes"]}
 
 
 def moved(callback, **options):

@@ -7,6 +7,7 @@ instead. A function of the sum of two constants has few arguments, so it is work
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -34,6 +35,24 @@ def off_the_host(draft: Draft) -> None:
         if is_a_grid and node.dtype() == tf.int32 and draft.nodes[node.name] is node:
             with contextlib.suppress(NoKernelError):
                 (_compare if node.op in COMPARISONS else _tabulate)(draft, node)
+    for node in draft.each("MatrixBandPart"):
+        with contextlib.suppress(NoKernelError):
+            _band(draft, node)
+
+
+def _band(draft: Draft, node: Node) -> None:
+    """A causal mask that is cut out of a block of ones compares its rows with its columns, and can then be sliced."""
+    block, shape = draft.maker(node.inputs[0]), draft.shape(node.output())
+    below, above = map(draft.value, node.inputs[1:])
+    if block.op != "Fill" or below is None or above is None or not draft.may_skip(block) or max(below, above) < 0:
+        return
+    rows, columns = np.arange(shape[-2])[:, None], draft.constant(np.arange(shape[-1]), tf.int64)
+    limits = [("GreaterEqual", rows - below)] * int(below >= 0) + [("LessEqual", rows + above)] * int(above >= 0)
+    tests = (draft.binary(test, columns, draft.constant(limit, tf.int64), tf.bool) for test, limit in limits)
+    inside, dtype = functools.reduce(functools.partial(draft.binary, "LogicalAnd"), tests), node.dtype()
+    made = draft.add("SelectV2", [inside, block.inputs[1], draft.constant(0, dtype)], shape[-2:], dtype)
+    is_one = draft.elements(made) == draft.elements(node.output())
+    draft.replace(node.output(), made if is_one else draft.add("BroadcastTo", [made, draft.constant(shape)], shape))
 
 
 def _compare(draft: Draft, node: Node) -> None:

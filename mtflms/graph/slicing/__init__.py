@@ -6,15 +6,16 @@ import contextlib
 from collections.abc import Callable
 
 from mtflms.graph.draft import Draft, NoKernelError, Shaped
-from mtflms.graph.slicing import loosening, regions
+from mtflms.graph.slicing import regions
+from mtflms.graph.slicing.distribution import distribute
 from mtflms.graph.slicing.loop import write_loop
 from mtflms.graph.slicing.transients import transients
 
 
 def in_slices(shaped: Shaped, drafted: Callable[[Shaped], Draft], elements: int) -> Shaped:
     """Slices have about so many `elements`. A tensor of up to twice that stays whole."""
-    draft = drafted(loosening.without_idle_edges(drafted(shaped)))
-    loosening.distribute(draft, transients(draft, 2 * elements))
+    draft = drafted(shaped)
+    distribute(draft, transients(draft, 2 * elements))
     draft = drafted(draft.finish())
     for region in list(regions.find(draft, transients(draft, 2 * elements), elements)):
         with contextlib.suppress(NoKernelError):

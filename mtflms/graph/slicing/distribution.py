@@ -1,49 +1,17 @@
-"""Undoes what ties a transient to other layers without need: an idle control edge, or a sum that comes too early."""
+"""Reduces each layer's gradient of a shared bias before they are added up. The sum would tie them together."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from mtflms.graph.control_flow import Conditions, masks_behind
-from mtflms.graph.draft import LEAST_ELEMENTS, Draft, Shaped
-from mtflms.graph.nodes import Node, producer, reached_from
-from mtflms.graph.op_types import RESHAPES, VARIABLES, is_product, is_pure
+from mtflms.graph.draft import Draft
+from mtflms.graph.nodes import Node, reached_from
+from mtflms.graph.op_types import RESHAPES, is_product
 
 _LINEAR = RESHAPES | {"Identity", "Transpose", "Sum", "UnsortedSegmentSum", "Cast"}
-_ONLY_READ = (*VARIABLES, "ReadVariableOp", "ResourceGather", "Random", "TruncatedNormal")
-
-
-def without_idle_edges(draft: Draft) -> Shaped:
-    """`minimize` has each gradient wait for its siblings, lest an update overtake one. A plan sees to that itself."""
-    step = draft.step
-
-    def is_large(node: Node) -> bool:
-        return draft.may_change(node) and max(map(draft.elements, (*node.inputs, node.output()))) >= LEAST_ELEMENTS
-
-    ties = {
-        n.name: own
-        for n in step.running.values()
-        if n.inputs and (own := [a for a in n.after if is_large(step.nodes[a])])
-    }
-    if not ties:
-        return draft.shaped
-    acting = [name for name, node in step.running.items() if not (is_pure(node.op) or node.op.startswith(_ONLY_READ))]
-    effects, conditions = masks_behind(step.running, draft.top, acting), Conditions(step.nodes)
-    nodes = dict(step.nodes)
-    for name, awaited in ties.items():
-        node, own_effects = nodes[name], 0
-        for tensor in node.inputs:
-            own_effects |= effects[producer(tensor)]
-        own_condition = frozenset[tuple[str, int]]().union(*map(conditions.of_tensor, node.inputs))
-        idle = {a for a in awaited if not effects[a] & ~own_effects and conditions.of_node(a) <= own_condition}
-        if not node.op.endswith("Merge"):
-            nodes[name] = node._replace(after=tuple(other for other in node.after if other not in idle))
-    return Shaped(step.with_nodes(nodes), draft.specs)
 
 
 def distribute(draft: Draft, transients: Collection[str]) -> None:
-    """A shared bias's gradient is a sum over all layers, which is then reduced. Each layer's is reduced first."""
-
     def products(tensor: str) -> set[str]:
         behind = reached_from([tensor], lambda own: [t for t in draft.maker(own).inputs if t in transients])
         return {own for own in behind if is_product(draft.maker(own).op)}

@@ -1,0 +1,177 @@
+"""The passes that need shapes, on seeded random sequence models: every form gives stock's results on the CPU."""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from mtflms.config import SwapConfig
+from mtflms.devices import xla_buffers
+from mtflms.devices.cards import Card, Session
+from mtflms.devices.options import OwnGraph
+from mtflms.graph.capture.session_graph import SessionGraph
+from mtflms.graph.ibm_options import Limits
+from mtflms.graph.nodes import behind, producer
+from mtflms.graph.op_types import is_product
+from mtflms.graph.passes import seeded
+from mtflms.graph.read import shapes
+from mtflms.pipeline import reading
+from mtflms.pipeline.forms import Forms
+from mtflms.pipeline.prepare import Preparation
+from tests.graph import models, sequence_models
+from tests.graph.test_passes import AS_IT_IS
+
+SEEDS = range(10)
+CARD = Card("/job:localhost/replica:0/task:0/device:GPU:0", 1 << 30, "emulated by softgpu")
+
+
+class Case(NamedTuple):
+    model: sequence_models.Model
+    forms: Forms
+    stock: list
+
+
+def forms_of(graph, results, feeds, swap=None, known=None):
+    preparation = Preparation([CARD], tf.ConfigProto(), "draws", shares_ops=False)
+    step = preparation.for_a_plan(SessionGraph(graph, preparation.names).capture([], results, feeds), {})
+    return Forms(reading.read(step, known or {}, [CARD], swap or SwapConfig(), Limits()), may_slice=True)
+
+
+def _batches(model):
+    """The second takes the other branch, and both draw on from the last."""
+    return [model.given, model.given + 1]
+
+
+@functools.cache
+def case(seed):
+    with models.behaviour(1), tf.Graph().as_default() as graph:
+        model = sequence_models.Model(seed)
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            stock = [session.run(model.results, {model.ids: own}) for own in _batches(model)]
+            model.values = {
+                own.op.name: value for own, value in zip(model.weights, session.run(model.weights), strict=True)
+            }
+    return Case(model, forms_of(graph, model.results, [model.ids]), stock)
+
+
+def results_of(step, values, feeds):
+    with OwnGraph().as_default() as graph, tf.Session(config=AS_IT_IS) as session:
+        tf.import_graph_def(step.as_graph_def(node._replace(device="") for node in step.nodes.values()), name="")
+        for name, counter in seeded.counters_of(step).items():
+            handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[3], shared_name=name)
+            session.run(tf.raw_ops.AssignVariableOp(resource=handle, value=np.int64(seeded.first_value(counter))))
+        for name in values.keys() & step.nodes.keys():
+            variable = graph.get_tensor_by_name(f"{name}:0")
+            is_resource = variable.dtype == tf.resource
+            value = tf.constant(values[name])
+            session.run(
+                tf.raw_ops.AssignVariableOp(resource=variable, value=value)
+                if is_resource
+                else tf.assign(variable, value)
+            )
+        return [session.run(step.results, own) for own in feeds]
+
+
+def assert_as_stock(seed, form):
+    model, _, stock = case(seed)
+    found = results_of(form.context.step, model.values, [{"ids:0": own} for own in _batches(model)])
+    tolerance = 1e-10 if model.dtype == tf.float64 else 1e-4
+    for ours, theirs in zip(itertools.chain(*found), itertools.chain(*stock), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max())
+
+
+def largest(form):
+    tensors = (own.tensors[t] for own, op, _ in form.program.all_ops() for t in op.outputs)
+    return max(math.prod(tensor.shape) for tensor in tensors)
+
+
+def op_types(form):
+    return [node.op for node in form.context.step.running.values()]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_whole_form_gives_stocks_results_and_multiplies_no_one_hot_matrix(seed):
+    whole = case(seed).forms.whole
+    assert_as_stock(seed, whole)
+    step = whole.context.step
+    products = (node for node in step.nodes.values() if is_product(node.op))
+    factors = {
+        step.nodes[producer(behind(step.nodes, t, "Reshape", "Identity"))].op for n in products for t in n.inputs
+    }
+    assert "OneHot" not in factors
+    assert "UnsortedSegmentSum" in op_types(whole)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_leanest_form_gives_stocks_results_and_has_no_large_tensor(seed):
+    forms = case(seed).forms
+    assert_as_stock(seed, forms.leanest)
+    assert largest(forms.leanest) <= max(1 << 15, largest(forms.stock) // 4)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_shapes_that_the_passes_note_are_those_that_tensorflow_infers(seed):
+    context = case(seed).forms.leanest.context
+    inferred = shapes.infer(context.step, {})
+    for name in context.step.nodes:
+        for ours, theirs in zip(context.specs[name], inferred[name], strict=True):
+            assert (ours.dtype, ours.shape, ours.trips) == (theirs.dtype, theirs.shape or ours.shape, theirs.trips), (
+                name
+            )
+
+
+@pytest.mark.parametrize("seed", SEEDS[:2])
+def test_the_compiled_form_gives_stocks_results_with_few_plain_elementwise_ops(seed):
+    forms = case(seed).forms
+    scratch_of = xla_buffers.scratch_sizes([CARD], Session("", tf.ConfigProto()))
+    compiled = forms.compiled(forms.leanest if seed else forms.whole, 1 << 30, scratch_of)
+    assert_as_stock(seed, compiled)
+    assert op_types(compiled).count("Mul") < op_types(forms.leanest if seed else forms.whole).count("Mul") / 2
+
+
+def test_every_pass_and_every_way_to_slice_is_reached():
+    leanest = [case(seed).forms.leanest for seed in SEEDS]
+    names = {stage.name for form in leanest for stage in form.stages}
+    assert names == {"integers", "one_hots", "broadcasts", "layouts", "slices", "labels"}
+    sliced = {n.op for form in leanest for n in form.context.step.running.values() if "/mtflms_" in n.name}
+    assert sliced >= {"StatelessRandomUniformV2", "TensorScatterAdd", "ReluGrad", "Softmax", "TensorStridedSliceUpdate"}
+
+
+def _attention(length, rows=1):
+    with tf.Graph().as_default() as graph:
+        x = tf.placeholder(tf.float32, [rows, length, 8], "x")
+        y = tf.nn.softmax(tf.matmul(x @ tf.get_variable("w", [8, 8]), x, transpose_b=True), name="weights") @ x
+        return graph, tf.gradients(tf.reduce_sum(tf.square(y)), tf.trainable_variables()), [x]
+
+
+def test_memory_grows_with_the_length_and_the_graph_does_not():
+    short, long = (forms_of(*_attention(length)).leanest for length in (1 << 13, 1 << 16))
+    assert largest(long) == 8 * largest(short) == 8 << 16
+    assert len(long.context.step.nodes) <= len(short.context.step.nodes)
+
+
+def test_what_the_user_excludes_stays_whole():
+    assert largest(forms_of(*_attention(512), SwapConfig(exclude=["weights"])).leanest) == 512 * 512
+
+
+def test_nothing_is_made_for_one_size_of_a_batch_that_may_have_others():
+    forms = forms_of(*_attention(512, None), known={"x:0": (2, 512, 8)})
+    assert forms.leanest is forms.stock
+
+
+def test_a_ref_variable_that_changes_between_the_two_passes_is_not_read_again():
+    with models.behaviour(1), tf.Graph().as_default() as graph:
+        x, keys = tf.placeholder(tf.float32, [512, 4], "x"), tf.get_variable("keys", [4, 384])
+        weights = tf.nn.softmax(x @ keys)
+        with tf.control_dependencies([keys.assign_add(tf.ones([4, 384]) * tf.range(384.0) * tf.reduce_max(weights))]):
+            scale = tf.identity(tf.reduce_sum(x))
+        results = [tf.reduce_sum(tf.square(weights * scale), 1)]
+    forms, numbers = forms_of(graph, results, [x]), np.random.default_rng(0)
+    given = {"keys": np.float32(numbers.normal(size=(4, 384)))}, [{"x:0": numbers.normal(size=(512, 4))}]
+    stock, ours = (results_of(form.context.step, *given) for form in (forms.stock, forms.leanest))
+    np.testing.assert_allclose(ours, stock, rtol=1e-5)
