@@ -25,6 +25,7 @@ NEXT_ITERATIONS = names("NextIteration RefNextIteration")
 CALLS = names("PartitionedCall StatefulPartitionedCall")
 BRANCHES = names("If StatelessIf Case StatelessCase")
 WHILES = names("While StatelessWhile")
+WRITES_OVER = "ResourceStridedSliceAssign"
 STOPS_COPYING = "DisableCopyOnRead"
 TAKES_ROOM = "Empty"
 COMPILED_CALL, XLA_SCRATCH = (

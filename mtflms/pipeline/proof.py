@@ -37,8 +37,9 @@ class Proven:
 
 def prove(context: Context, applied: Applied, capacities: Mapping[int, int]) -> Proven:
     """Raises BrokenPlanError."""
-    found = values.match(context.step, applied.step, applied.repeats)
-    order.require_same_order(context.step, applied.step, found, applied.repeats)
+    final = values.with_plain_assignments(context.step, applied.step)
+    found = values.match(context.step, final, applied.repeats)
+    order.require_same_order(context.step, final, found, applied.repeats)
     bounds = Proven(applied, found.value, {}).bounds_for(context)
     for card, room_bytes in capacities.items():
         if bounds[card] > room_bytes:

@@ -33,6 +33,7 @@ class Editor:
         self.repeats: dict[str, str] = {}
         self._alive: dict[tuple[str, tuple[str, ...]], Node] = {}
         self._iterations: dict[Program, tuple[str, ...]] = {}
+        self._reads: dict[Program, dict[int, list[int]]] = {}
         self.copied_on_read = copied_on_read(step.nodes)
         self.stacks = {stack.name: stack for stack in step.stacks}
 
@@ -52,6 +53,15 @@ class Editor:
             for name in node.after if not node.name.startswith(f"{SCOPE}/home/") else ():
                 found.setdefault(name, []).append(node.name)
         return found
+
+    def reads_in(self, program: Program) -> dict[int, list[int]]:
+        """The ops that read each resource variable."""
+        if program not in self._reads:
+            found = self._reads[program] = {}
+            for index, op in enumerate(program.ops):
+                if op.type == "ReadVariableOp":
+                    found.setdefault(program.buffer_of[op.inputs[0]], []).append(index)
+        return self._reads[program]
 
     def gate(self, name: str, device: str, iteration: tuple[str, ...] = ()) -> Node:
         """Adds a node that only waits, and fires even if what it waits for is dead. See Note [Edges from branches].

@@ -5,10 +5,12 @@ Left to TensorFlow, the variables are scattered over the whole card within a ste
 
 from __future__ import annotations
 
+import tensorflow.compat.v1 as tf
+
 from mtflms.graph.apply.editor import Editor
 from mtflms.graph.kernels import gpu_kernel
-from mtflms.graph.nodes import Node
-from mtflms.graph.op_types import STOPS_COPYING, written_inputs
+from mtflms.graph.nodes import Node, constant
+from mtflms.graph.op_types import STOPS_COPYING, WRITES_OVER, written_inputs
 from mtflms.graph.read.reader import Site
 from mtflms.graph.variables import BY_ROWS, variable_of
 from mtflms.planner.program import HOST, Program
@@ -28,7 +30,26 @@ def keep_in_place(editor: Editor, program: Program, index: int, site: Site, is_l
         again = editor.add(assign._replace(name=f"home/{assign.name}").waiting_for(assign.name))
         editor.repeats[again.name] = assign.name
         return _ending_with(editor, site, again)
-    return _copied_back(editor, site) if program.tensors[op.inputs[1]].card == op.card else site
+    if program.tensors[op.inputs[1]].card != op.card:
+        return site
+    return _written_over(editor, program, index, site) or _copied_back(editor, site)
+
+
+def _written_over(editor: Editor, program: Program, index: int, site: Site) -> Site | None:
+    """An assignment to a slice that is all of the variable. That needs a value to be there, as a read shows it is."""
+    assign, (variable,) = editor.nodes[site.node], program.ops[index].writes
+    has_a_value = any(not program.waits(read, index) for read in editor.reads_in(program).get(variable, ()))
+    is_alike = program.tensors[variable].shape == program.tensors[program.ops[index].inputs[1]].shape
+    over = assign._replace(op=WRITES_OVER).with_attrs(dtype=None, validate_shape=None)
+    over = over.with_attrs(T=assign.dtype("dtype"), Index=tf.int32, ellipsis_mask=1)
+    if not (has_a_value and is_alike and over.dtype().is_floating and gpu_kernel(over)):
+        return None
+    unused = editor.add(
+        constant(f"home/{assign.name}/all", [1], tf.int32, assign.device).waiting_for(*editor.iteration(program))
+    )
+    editor.nodes[assign.name] = over._replace(inputs=(assign.inputs[0], *[unused.output()] * 3, assign.inputs[1]))
+    stop = Node(f"home/{assign.name}", STOPS_COPYING, assign.inputs[:1], (assign.name,), assign.device)
+    return _ending_with(editor, site, editor.add(stop))
 
 
 def _without_a_copy(editor: Editor, site: Site) -> Site:
@@ -43,7 +64,7 @@ def _without_a_copy(editor: Editor, site: Site) -> Site:
 
 
 def _copied_back(editor: Editor, site: Site) -> Site:
-    """An assigned variable adopts its new value's buffer. For one more copy, the old one's hole is the best fit."""
+    """An assigned variable adopts its new value's buffer. For one more copy, the old hole is mostly the best fit."""
     assign = editor.nodes[site.node]
 
     def node(op_type: str, inputs: tuple[str, ...], attr: str) -> Node:

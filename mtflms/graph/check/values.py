@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -10,7 +11,16 @@ from tensorflow.python.eager.context import anonymous_name
 from mtflms.graph.control_flow import Conditions
 from mtflms.graph.kernels import holds_state
 from mtflms.graph.nodes import Node, Nodes, port, producer
-from mtflms.graph.op_types import ASSIGNS, STOPS_COPYING, TAKES_ROOM, TO_CARD, TO_HOST, is_pure, written_inputs
+from mtflms.graph.op_types import (
+    ASSIGNS,
+    STOPS_COPYING,
+    TAKES_ROOM,
+    TO_CARD,
+    TO_HOST,
+    WRITES_OVER,
+    is_pure,
+    written_inputs,
+)
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
 from mtflms.planner.bound_check import BrokenPlanError
@@ -39,6 +49,22 @@ def require_all_run(step: Step, later: Step, matters: Callable[[str], bool]) -> 
     """Raises BrokenPlanError if an op of a type that matters has been lost on the way from one step to the other."""
     if lost := next((n for n, node in step.running.items() if n not in later.running and matters(node.op)), None):
         raise BrokenPlanError(f"{lost} would not run")
+
+
+def with_plain_assignments(step: Step, final: Step) -> Step:
+    """An assignment to all of a variable, written as one to a slice, is the same to all that the check is about."""
+
+    def plain(node: Node) -> Node:
+        masks = [node.attrs[f"{own}_mask"].i for own in ("ellipsis", "new_axis", "shrink_axis")]
+        original, bounds = step.nodes[node.name], final.nodes[producer(node.inputs[1])].attrs["value"].tensor
+        is_whole = masks == [1, 0, 0] and [dim.size for dim in bounds.tensor_shape.dim] == [1]
+        return original._replace(inputs=node.inputs[::4], after=node.after, device=node.device) if is_whole else node
+
+    assigns = {name for name, node in step.nodes.items() if node.op == "AssignVariableOp"}
+    nodes = {
+        name: plain(own) if name in assigns and own.op == WRITES_OVER else own for name, own in final.nodes.items()
+    }
+    return dataclasses.replace(final, nodes=nodes)
 
 
 def match(step: Step, final: Step, repeats: Mapping[str, str]) -> Match:
