@@ -70,6 +70,8 @@ NAMED |= {  # For a real card. The narrow one has T5-base's graph, to rehearse i
     "t5-small-bfloat16": NAMED["t5-small"].but(batch=32, dtype="bfloat16"),
     "t5-small-2gpu": NAMED["t5-small"].but(batch=16, mesh="model:2"),
     "t5-base": _BASE,
+    "t5-base-4k": _BASE.but(batch=1, inputs=4096, targets=512),
+    "t5-base-32k": _BASE.but(batch=1, inputs=32768, targets=512),
     "t5-base-narrow": MINI.but(layers=12, d_model=64, d_ff=256, d_kv=16, vocabulary=512, inputs=128, targets=32),
     "t5-wider-adam": _BASE.but(layers=4, d_model=2048, d_ff=8192, heads=16, d_kv=128, adam=True),
 }
