@@ -14,7 +14,7 @@ BYTECODE = --compile-bytecode
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-newest test-horovod fuzz stress lint bench bench-card offline-pack offline-rehearsal install
+.PHONY: demo test test-newest test-horovod test-transformers fuzz stress lint bench bench-card offline-pack offline-rehearsal install
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt constraints-3.12.txt
@@ -43,6 +43,14 @@ test-newest: $(INSTALLED)
 # Builds Horovod once, which takes minutes and needs cmake and g++, so it is no part of `make test`.
 test-horovod: $(INSTALLED)
 	tests/horovod/run.sh $(VENV) $(VENV)-horovod
+
+# Has Transformers judge `mtflms convert`, both ways. It installs PyTorch in an environment of its own, and downloads
+# T5-small, Flan-T5-small and BERT-base.
+TRANSFORMERS_VENV ?= $(VENV)-transformers
+test-transformers: $(INSTALLED)
+	test -x $(TRANSFORMERS_VENV)/bin/python || $(PYTHON) -m venv $(TRANSFORMERS_VENV)
+	$(TRANSFORMERS_VENV)/bin/python -m pip install --quiet --requirement constraints-transformers.txt
+	MTFLMS_TRANSFORMERS_PYTHON=$(abspath $(TRANSFORMERS_VENV))/bin/python $(BIN)/pytest --capture no tests/hugging_face
 
 # Trains 2,000 generated programs with stock and through each way in. `make fuzz SEEDS=100:200` runs others.
 fuzz: $(INSTALLED)

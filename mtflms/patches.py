@@ -147,6 +147,7 @@ MESH_RUN = Patch(_MESH_UTILS, "run")
 MESH_GET_ESTIMATOR = Patch(_MESH_UTILS, "get_estimator")
 MESH_PARSE_GIN = Patch(_MESH_UTILS, "parse_gin_defaults_and_flags")
 MESH_READ_INPUTS = Patch(_MESH_UTILS, "get_inputs_from_file")
+MESH_WRITE_LINES = Patch(_MESH_UTILS, "write_lines_to_file")
 MESH_PLACEMENT_INIT = Patch("mesh_tensorflow.placement_mesh_impl:PlacementMeshImpl", "__init__")
 MESH_COPY_TO_MASTERS = Patch("mesh_tensorflow.ops:Lowering", "copy_slices_to_masters")
 

@@ -8,4 +8,4 @@ from mtflms.runtime import journal
 def forget_other_runs():
     gin.clear_config()
     journal._early_findings.clear()
-    journal._latest = None
+    journal._latest = journal._training = None

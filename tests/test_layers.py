@@ -11,6 +11,7 @@ from tests.processes import ROOT
 
 PACKAGE = ROOT / "mtflms"
 BASE = {"errors", "files", "findings", "patches", "redaction", "secret_names", "secret_syntax", "units", "version"}
+BASE |= {"saved_vocabulary"}
 PLAIN = BASE | {"compat", "config", "doctor", "planner", "report"}
 PIPELINE = PLAIN | {"graph", "devices", "placement", "pipeline"}
 WAYS_IN = PIPELINE | {"runtime", "gin_support", "frontends"}

@@ -6,7 +6,6 @@ import importlib.util
 import os
 import re
 import shlex
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ from mtflms.errors import ConfigError, MtflmsError
 from mtflms.files import write_atomically
 from mtflms.launcher.launch import LOG_NAME
 from mtflms.launcher.software_cards import SoftwareCards
-from mtflms.report import store
+from mtflms.report import history, store
 from mtflms.units import MIB, format_size, size_to_paste
 
 CARD_VARIABLE = "MTFLMS_DEMO_CARD_MIB"
@@ -136,13 +135,13 @@ def _log_in(folder: Path) -> str:
 
 
 def _sum_up(folder: Path, size_bytes: int) -> None:
-    # Mesh TF prints the loss of every step.
-    losses = [float(loss) for loss in re.findall(r"step, tf_loss\[([^\]]+)\]", _log_in(folder))]
-    first, last = statistics.mean(losses[:3]), statistics.mean(losses[-3:])
+    report = store.read(store.report_path(folder))
+    first, last = report.progress[0].loss, history.recent_loss(report.progress)
+    change = f"from {history.loss_text(first)} to {history.loss_text(last)}"
     if not last < first:
-        raise MtflmsError(f"The loss did not fall: it went from {first:.2f} to {last:.2f}.", f"See {folder}.")
-    card = store.read(store.report_path(folder)).devices[0]
-    _say(f"\nThe loss fell from {first:.2f} to {last:.2f} in {len(losses)} steps.")
+        raise MtflmsError(f"The loss did not fall: it went {change}.", f"See {folder}.")
+    card = report.devices[0]
+    _say(f"\nThe loss fell {change} in {report.progress[-1].step} steps.")
     if card.unswapped_peak_bytes and card.measured_peak_bytes:
         _say(
             f"A step that needs {format_size(card.unswapped_peak_bytes)} peaked at "

@@ -22,7 +22,7 @@ _COMMANDS = {
     "plan": ("say whether a step fits a card, with no GPU", "mtflms plan --model t5-3b --card a100-40g --batch 8"),
     "tune": ("find the fastest setting that fits", "mtflms tune --model t5-large --card v100-16g --batch 128"),
     "verify": ("train a few steps with and without mtflms, and compare", "mtflms verify run train.py"),
-    "convert": ("turn Hugging Face weights into a checkpoint", "mtflms convert google-t5/t5-small t5-small"),
+    "convert": ("turn Hugging Face weights into a checkpoint, or back", "mtflms convert google-t5/t5-small t5-small"),
     "doctor": ("say why a run is on the CPU, or why it died", "mtflms doctor train.log"),
     "selftest": ("try this machine's card, and print a block for a bug report", "mtflms selftest"),
 }

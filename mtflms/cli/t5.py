@@ -41,7 +41,7 @@ bindings:
   TsvTask.train, .validation   TSV, CSV or JSON Lines files, for tsv.gin
   TsvTask.input_column         with .target_column: a name, or a position from 1; a table of two columns needs neither
   TsvTask.encoding             that of the tables and of the files to predict from; utf-8 unless it is bound
-  SentencePiece.model_file     the vocabulary; later runs find it in the model_dir
+  SentencePiece.model_file     the vocabulary; later runs find it in the model_dir. For bytes, add bytes.gin
   utils.run.mesh_shape         such as 'model:2'; with utils.run.mesh_devices, it defaults to the cards that are there
 
 presets:

@@ -16,31 +16,24 @@ from mtflms.files import read_text
 _CHECKPOINT = "bert_model.ckpt"
 _UNUSED = r"(bert\.)?embeddings\.(position|token_type)_ids|cls\.predictions\.decoder\.(weight|bias)"
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "tanh": "tanh"}
-_EPSILON = 1e-12
+EPSILON = 1e-12
 
 
 def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
     model = _read_config(config)
     tokens = _tokens(source)
-    if len(tokens) > model["vocab_size"] or not {"[UNK]", "[CLS]", "[SEP]"} <= set(tokens):
-        raise ConfigError(
-            f"The vocabulary of {source.name} has {len(tokens):,} tokens. "
-            f"It needs [UNK], [CLS] and [SEP] among them, and the model has room for {model['vocab_size']:,}.",
-            "Use the vocab.txt that the model was trained with.",
-        )
-    # Where the tokenizer's settings are silent, a word with a capital letter shows that case matters.
-    looks_uncased = not any(re.fullmatch("[A-Z][a-z]+", token) for token in tokens)
-    uncased = source.optional_settings("tokenizer_config.json").get("do_lower_case", bool, looks_uncased)
-    epsilon = config.fraction("layer_norm_eps", _EPSILON)
-    drift = f"layer_norm_eps is {epsilon}, and Google's BERT always uses {_EPSILON}: outputs will differ a little."
+    check_tokens(tokens, model, f"The vocabulary of {source.name}")
+    uncased = source.optional_settings("tokenizer_config.json").get("do_lower_case", bool, looks_uncased(tokens))
+    epsilon = config.fraction("layer_norm_eps", EPSILON)
+    drift = f"layer_norm_eps is {epsilon}, and Google's BERT always uses {EPSILON}: outputs will differ a little."
     return Recipe(
         title=f"BERT, {model['num_hidden_layers']} layers, {'uncased' if uncased else 'cased'}",
         checkpoint=_CHECKPOINT,
-        weights=list(_weights(model)),
+        weights=list(weights(model)),
         unused=_UNUSED,
         files={"bert_config.json": json.dumps(model, indent=2) + "\n", "vocab.txt": "\n".join(tokens) + "\n"},
         commands=_commands(folder, uncased, min(128, model["max_position_embeddings"])),
-        warnings=[] if epsilon == _EPSILON else [drift],
+        warnings=[] if epsilon == EPSILON else [drift],
     )
 
 
@@ -49,13 +42,17 @@ def _read_config(config: Settings) -> dict[str, Any]:
     config.one_of("position_embedding_type", "absolute", ["absolute"])
     config.one_of("is_decoder", False, [False])
     config.one_of("tie_word_embeddings", True, [True])
+    return read_sizes(config) | {"hidden_act": _ACTIVATIONS[config.one_of("hidden_act", "gelu", _ACTIVATIONS)]}
+
+
+def read_sizes(config: Settings) -> dict[str, Any]:
+    """The keys that mean the same in Google's config and in Transformers'."""
     return {
         "vocab_size": config.count("vocab_size", 30522),
         "hidden_size": config.count("hidden_size", 768),
         "num_hidden_layers": config.count("num_hidden_layers", 12, most=MAX_LAYERS),
         "num_attention_heads": config.count("num_attention_heads", 12),
         "intermediate_size": config.count("intermediate_size", 3072),
-        "hidden_act": _ACTIVATIONS[config.one_of("hidden_act", "gelu", _ACTIVATIONS)],
         "hidden_dropout_prob": config.fraction("hidden_dropout_prob", 0.1),
         "attention_probs_dropout_prob": config.fraction("attention_probs_dropout_prob", 0.1),
         "max_position_embeddings": config.count("max_position_embeddings", 512),
@@ -64,11 +61,29 @@ def _read_config(config: Settings) -> dict[str, Any]:
     }
 
 
+def read_tokens(path: Path) -> list[str]:
+    # Not splitlines(): multilingual vocabularies have tokens that it takes for line ends.
+    return [line.strip(" \t") for line in read_text(path, MAX_TEXT_BYTES).rstrip(" \t\n").split("\n")]
+
+
+def check_tokens(tokens: list[str], model: dict[str, Any], name: str) -> None:
+    if len(tokens) > model["vocab_size"] or not {"[UNK]", "[CLS]", "[SEP]"} <= set(tokens):
+        raise ConfigError(
+            f"{name} has {len(tokens):,} tokens. "
+            f"It needs [UNK], [CLS] and [SEP] among them, and the model has room for {model['vocab_size']:,}.",
+            "Use the vocab.txt that the model was trained with.",
+        )
+
+
+def looks_uncased(tokens: list[str]) -> bool:
+    """For where nothing else says: a word with a capital letter shows that case matters."""
+    return not any(re.fullmatch("[A-Z][a-z]+", token) for token in tokens)
+
+
 def _tokens(source: Source) -> list[str]:
     path = source.find("vocab.txt", "tokenizer.json")
     if path and path.suffix == ".txt":
-        # Not splitlines(): multilingual vocabularies have tokens that it takes for line ends.
-        return [line.strip(" \t") for line in read_text(path, MAX_TEXT_BYTES).rstrip(" \t\n").split("\n")]
+        return read_tokens(path)
     # Transformers 5 saves a tokenizer in this one file.
     tokenizer = Settings.read(path).get("model", dict, {}) if path else {}
     ids = tokenizer.get("vocab") if tokenizer.get("type", "WordPiece") == "WordPiece" else None
@@ -82,7 +97,7 @@ def _tokens(source: Source) -> list[str]:
     )
 
 
-def _weights(model: dict[str, Any]) -> Iterator[Weight]:
+def weights(model: dict[str, Any]) -> Iterator[Weight]:
     hidden, inner, vocabulary = model["hidden_size"], model["intermediate_size"], model["vocab_size"]
     tables = {"word": vocabulary, "position": model["max_position_embeddings"], "token_type": model["type_vocab_size"]}
     for table, rows in tables.items():

@@ -12,11 +12,9 @@ import numpy as np
 
 from mtflms.convert import bert, checkpoint, t5
 from mtflms.convert.folder import check_free, staged
-from mtflms.convert.recipe import Recipe, Weight
+from mtflms.convert.recipe import FLOAT_BYTES, Recipe, Weight, some
 from mtflms.convert.source import Settings, Source, Tensors
 from mtflms.errors import ConfigError
-
-_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -55,12 +53,12 @@ class Conversion:
             ("Left out, since the TensorFlow model has no place for them", dropped),
             ("Not in the model, so a program that uses them starts them at random", absent),
         )
-        return self.recipe.warnings + [f"{what}: {_some(names)}." for what, names in lists if names]
+        return self.recipe.warnings + [f"{what}: {some(names)}." for what, names in lists if names]
 
     def write(self, advance: Callable[[int], None] = lambda parameters: None) -> None:
         """`advance` is told the size of each tensor that is done."""
         numbers = self.parameters + sum(map(math.prod, self.recipe.zeros.values()))
-        with staged(self.folder, numbers * _FLOAT_BYTES) as stage:
+        with staged(self.folder, numbers * FLOAT_BYTES) as stage:
             checkpoint.write(stage.absolute() / self.recipe.checkpoint, self._arrays(advance))
             for name, content in self.recipe.files.items():
                 (stage / name).write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
@@ -82,12 +80,12 @@ def _architecture(model: str, config: Settings) -> Callable[[Source, Settings, P
     family = config.get("model_type", str, "t5" if set(classes) & set(t5.ARCHITECTURES) else guess).strip().lower()
     if family == "bert":
         return bert.recipe
-    if family == "t5" and set(classes) <= set(t5.ARCHITECTURES):
+    if family in ("t5", "mt5") and set(classes) <= set(t5.ARCHITECTURES):
         return t5.recipe
     found = ", ".join(filter(None, (family, *classes))) or "not named in its config.json"
     raise ConfigError(
         f"The architecture of {model} ({found[:200]!r}) is not one that can be converted.",
-        "Give a T5, T5 v1.1 or Flan-T5 with its decoder, or a BERT.",
+        "Give a T5, Flan-T5, mT5 or ByT5 with its decoder, or a BERT.",
         code="unsupported_model",
     )
 
@@ -110,7 +108,3 @@ def _match(recipe: Recipe, tensors: Tensors, model: str) -> Iterator[tuple[Weigh
     for name in sorted(set(tensors.shapes) - used):
         if re.match(r"(bert\.)?(en|de)coder\.", name) and not re.fullmatch(recipe.unused, name):
             raise ConfigError(f"{model} has a tensor {name!r}, for which its config.json leaves no place.", fix)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -48,8 +48,8 @@ def staged(folder: Path, needed_bytes: int) -> Iterator[Path]:
 
 
 def _move_up(stage: Path) -> None:
-    # The index goes last: without it no program takes the folder for a checkpoint.
-    files = sorted(stage.iterdir(), key=lambda file: file.suffix == ".index")
+    # These go last: without them no program takes the folder for a model.
+    files = sorted(stage.iterdir(), key=lambda file: file.suffix == ".index" or file.name == "config.json")
     try:
         for file in files:
             file.rename(stage.parent / file.name)

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 Shape = tuple[int, ...]
 
 MAX_LAYERS = 1000
+FLOAT_BYTES = 4
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 @dataclass(frozen=True)
@@ -35,4 +41,32 @@ class Recipe:
     files: dict[str, str | bytes]
     commands: list[tuple[str, list[str]]]  # What each does, and its words.
     zeros: dict[str, Shape] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user says of a checkpoint, in place of what would be found beside it."""
+
+    config: Path | None = None
+    vocabulary: str | None = None
+    is_lowercase: bool | None = None
+
+
+@dataclass(frozen=True)
+class ExportRecipe:
+    """A model for Transformers. Each of `weights` is written under the first of its sources.
+
+    Attributes:
+        documents: JSON files, by name.
+        auto_class: The class of Transformers that loads it.
+        made_from: The files that were read besides the checkpoint.
+    """
+
+    title: str
+    weights: list[Weight]
+    documents: dict[str, dict[str, object]]
+    files: dict[str, bytes]
+    auto_class: str
+    made_from: list[Path]
     warnings: list[str] = field(default_factory=list)

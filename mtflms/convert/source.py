@@ -22,6 +22,7 @@ from mtflms.units import MIB
 MAX_TEXT_BYTES = 64 * MIB
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FLOATS = ("F32", "F16", "BF16")
+_TENSORFLOW = "the TensorFlow model"
 
 
 class Source:
@@ -68,14 +69,18 @@ class Source:
 
 
 class Settings:
-    """A JSON object whose values are checked as they are asked for. Null is the same as absent."""
+    """A JSON object whose values are checked as they are asked for. Null is the same as absent.
 
-    def __init__(self, values: dict[str, Any], file: str | Path) -> None:
+    `target` is what the model is being converted to.
+    """
+
+    def __init__(self, values: dict[str, Any], file: str | Path, target: str = _TENSORFLOW) -> None:
+        self._target = target
         self._values = values
         self._file = file
 
     @classmethod
-    def read(cls, path: Path) -> Settings:
+    def read(cls, path: Path, target: str = _TENSORFLOW) -> Settings:
         try:
             values = json.loads(read_text(path, MAX_TEXT_BYTES))
         except (ValueError, RecursionError) as error:
@@ -83,7 +88,7 @@ class Settings:
             raise ConfigError(f"{path} is not valid JSON: {reason}.", "Mend it, or download it again.") from None
         if not isinstance(values, dict):
             raise ConfigError(f"{path} does not hold a JSON object.", "Mend it, or download it again.")
-        return cls(values, path)
+        return cls(values, path, target)
 
     def get(self, key: str, kind: type, default: object) -> Any:
         value = self._value(key, default)
@@ -105,7 +110,7 @@ class Settings:
         value = self._value(key, default)
         if value not in list(supported):
             raise ConfigError(
-                f"{self._file} has {key} = {json.dumps(value)[:80]}, which the TensorFlow model cannot do.",
+                f"{self._file} has {key} = {json.dumps(value)[:80]}, which {self._target} cannot do.",
                 f"Convert a model whose {key} is {' or '.join(map(json.dumps, supported))}.",
                 code="unsupported_model",
             )

@@ -1,4 +1,4 @@
-"""T5, T5 v1.1 and Flan-T5, as a model_dir for Mesh TF."""
+"""T5, T5 v1.1, Flan-T5, mT5 and ByT5, as a model_dir for Mesh TF."""
 
 from __future__ import annotations
 
@@ -9,11 +9,21 @@ from pathlib import Path
 
 import sentencepiece
 
+from mtflms import saved_vocabulary
 from mtflms.convert.recipe import MAX_LAYERS, Recipe, Shape, Weight
 from mtflms.convert.source import Settings, Source
 from mtflms.errors import ConfigError
+from mtflms.saved_vocabulary import DEFAULT_EXTRA_IDS, MAX_EXTRA_IDS, PIECES_FILE_NAME, SavedVocabulary
 
-ARCHITECTURES = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
+ARCHITECTURES = (
+    "T5ForConditionalGeneration",
+    "T5WithLMHeadModel",
+    "T5Model",
+    "MT5ForConditionalGeneration",
+    "MT5Model",
+)
+BYTE_TOKENIZER = "ByT5Tokenizer"
+BYTE_IDS = 259  # Padding, the end, the unknown, and then each byte.
 
 # Not 0: infer.gin and eval.gin run "all" checkpoints, which to Mesh TF means those numbered above 0.
 _CHECKPOINT = "model.ckpt-1"
@@ -22,7 +32,6 @@ _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_to
 _UNUSED = r"(shared|.*\.embed_tokens|lm_head|.*\.EncDecAttention\.relative_attention_bias)\.weight"
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu", "silu": "swish", "swish": "swish"}
 _SMALLEST_FACTORED_DIMENSION = 128
-_DEFAULT_EXTRA_IDS = 100
 _IMPORTS = (
     "optimize",
     "transformer.learning_rate_schedules",
@@ -33,7 +42,9 @@ _IMPORTS = (
 
 
 @dataclass(frozen=True)
-class _Model:
+class Model:
+    """A T5's architecture, which both directions of a conversion lay out with `weights`."""
+
     vocab_size: int
     d_model: int
     d_ff: int
@@ -49,23 +60,26 @@ class _Model:
     softmax_sources: tuple[str, ...]  # Empty where the softmax is the embedding, scaled, as in the first T5.
 
     @classmethod
-    def read(cls, config: Settings) -> _Model:
+    def read(cls, config: Settings) -> Model:
         """The defaults are those of Transformers, which leaves such keys out."""
         config.one_of("relative_attention_max_distance", 128, [128])
         for key, token in (("pad_token_id", 0), ("decoder_start_token_id", 0), ("eos_token_id", 1)):
             config.one_of(key, token, [token])
-        layers = config.count("num_layers", 6, most=MAX_LAYERS)
+        is_mt5 = _is_mt5(config)
+        layers = config.count("num_layers", 8 if is_mt5 else 6, most=MAX_LAYERS)
         kinds = [prefix + name for prefix in ("", "gated-") for name in _ACTIVATIONS]
-        feed_forward = config.one_of("feed_forward_proj", "relu", kinds)
+        feed_forward = config.one_of("feed_forward_proj", "gated-gelu" if is_mt5 else "relu", kinds)
         # Transformers 5 calls every T5 tied, and tells v1.1 from the first by scale_decoder_outputs.
-        tied = config.get("tie_word_embeddings", bool, True)
-        scaled = config.get("scale_decoder_outputs", bool, tied)
+        tied = config.get("tie_word_embeddings", bool, not is_mt5)
+        # It calls every mT5 tied too, and never scales one. Earlier versions scale whatever is tied.
+        may_scale = not is_mt5 or config.get("transformers_version", str, "").startswith("4.")
+        scaled = may_scale and config.get("scale_decoder_outputs", bool, tied)
         return cls(
-            vocab_size=config.count("vocab_size", 32128),
+            vocab_size=config.count("vocab_size", 250112 if is_mt5 else 32128),
             d_model=config.count("d_model", 512),
-            d_ff=config.count("d_ff", 2048),
+            d_ff=config.count("d_ff", 1024 if is_mt5 else 2048),
             d_kv=config.count("d_kv", 64),
-            num_heads=config.count("num_heads", 8),
+            num_heads=config.count("num_heads", 6 if is_mt5 else 8),
             num_layers=layers,
             num_decoder_layers=config.count("num_decoder_layers", layers, most=MAX_LAYERS),
             buckets=config.count("relative_attention_num_buckets", 32),
@@ -76,42 +90,66 @@ class _Model:
             softmax_sources=() if scaled else ("lm_head.weight", *(_EMBEDDINGS if tied else ())),
         )
 
+    def title(self, is_mt5: bool, is_bytes: bool) -> str:
+        family = "ByT5" if is_bytes else "mT5" if is_mt5 else "T5 v1.1" if self.softmax_sources else "T5"
+        return f"{family}, {self.num_layers} + {self.num_decoder_layers} layers"
+
 
 def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
-    model = _Model.read(config)
-    vocabulary = source.need(
-        "spiece.model", "Put it in a local copy of the model, from the model that this one came from."
+    model = Model.read(config)
+    vocabulary, files = _vocabulary(source, config, model.vocab_size)
+    if vocabulary != SavedVocabulary():
+        files[saved_vocabulary.FILE_NAME] = vocabulary.to_json()
+    variables = list(weights(model))
+    return Recipe(
+        title=model.title(_is_mt5(config), vocabulary.is_bytes),
+        checkpoint=_CHECKPOINT,
+        weights=variables,
+        unused=_UNUSED,
+        files={"operative_config.gin": _gin_config(model), **files},
+        commands=_commands(folder),
+        zeros=dict(slot for weight in variables for slot in _adafactor_slots(weight)),
     )
-    pieces = _count_pieces(vocabulary)
-    if pieces > model.vocab_size:
+
+
+def _is_mt5(config: Settings) -> bool:
+    return config.get("model_type", str, "t5").strip().lower() == "mt5"
+
+
+def _vocabulary(source: Source, config: Settings, rows: int) -> tuple[SavedVocabulary, dict[str, bytes]]:
+    tokenizer = source.optional_settings("tokenizer_config.json")
+    if tokenizer.get("tokenizer_class", str, config.get("tokenizer_class", str, "")) == BYTE_TOKENIZER:
+        if rows < BYTE_IDS:
+            raise ConfigError(
+                f"{BYTE_TOKENIZER} has {BYTE_IDS} ids, but the model has room for {rows}.", "Mend its tokenizer_class."
+            )
+        return SavedVocabulary(is_bytes=True, extra_ids=0), {}
+    path = source.need(PIECES_FILE_NAME, "Put it in a local copy of the model, from the model that this one came from.")
+    pieces = load_pieces(path)
+    if len(pieces) > rows:
         raise ConfigError(
-            f"{vocabulary} has {pieces:,} pieces, but the model has room for {model.vocab_size:,}.",
+            f"{path} has {len(pieces):,} pieces, but the model has room for {rows:,}.",
             "Use the spiece.model that the model was trained with.",
         )
-    extra_ids = source.optional_settings("tokenizer_config.json").count("extra_ids", _DEFAULT_EXTRA_IDS, least=0)
-    extra_ids = min(extra_ids, model.vocab_size - pieces)
-    weights = list(_weights(model))
-    return Recipe(
-        title=f"{'T5 v1.1' if model.softmax_sources else 'T5'}, {model.num_layers} + {model.num_decoder_layers} layers",
-        checkpoint=_CHECKPOINT,
-        weights=weights,
-        unused=_UNUSED,
-        files={"operative_config.gin": _gin_config(model, extra_ids), "spiece.model": vocabulary.read_bytes()},
-        commands=_commands(folder),
-        zeros=dict(slot for weight in weights for slot in _adafactor_slots(weight)),
-    )
+    extra_ids = 0 if has_sentinels(pieces) else tokenizer.count("extra_ids", DEFAULT_EXTRA_IDS, 0, MAX_EXTRA_IDS)
+    return SavedVocabulary(extra_ids=min(extra_ids, rows - len(pieces))), {PIECES_FILE_NAME: path.read_bytes()}
 
 
-def _count_pieces(path: Path) -> int:
+def load_pieces(path: Path) -> sentencepiece.SentencePieceProcessor:
     try:
-        return sentencepiece.SentencePieceProcessor(model_file=str(path)).get_piece_size()
+        return sentencepiece.SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError):
         raise ConfigError(
             f"{path} is not a SentencePiece model.", "Download it again. In a Git clone, run: git lfs pull"
         ) from None
 
 
-def _weights(model: _Model) -> Iterator[Weight]:
+def has_sentinels(pieces: sentencepiece.SentencePieceProcessor) -> bool:
+    """mT5's vocabulary holds them as pieces. T5's gets them added when it is loaded."""
+    return pieces.piece_to_id("\N{LOWER ONE EIGHTH BLOCK}<extra_id_0>") != pieces.unk_id()
+
+
+def weights(model: Model) -> Iterator[Weight]:
     yield Weight("shared/embedding", _EMBEDDINGS, (model.vocab_size, model.d_model))
     stacks = {
         "encoder": (model.num_layers, ("SelfAttention", "DenseReluDense")),
@@ -131,7 +169,7 @@ def _weights(model: _Model) -> Iterator[Weight]:
         yield Weight("decoder/logits/kernel", model.softmax_sources, (model.vocab_size, model.d_model), transposed=True)
 
 
-def _matrices(model: _Model, layer: str, block: int) -> dict[str, Shape]:
+def _matrices(model: Model, layer: str, block: int) -> dict[str, Shape]:
     shapes: dict[str, Shape]
     if layer == "DenseReluDense":
         shapes = dict.fromkeys(("wi_0", "wi_1") if model.gated else ("wi",), (model.d_ff, model.d_model))
@@ -152,7 +190,7 @@ def _adafactor_slots(weight: Weight) -> list[tuple[str, Shape]]:
     return [(f"{weight.name}_slot_v", shape)]
 
 
-def _gin_config(model: _Model, extra_ids: int) -> str:
+def _gin_config(model: Model) -> str:
     macros = ("d_model", "d_ff", "d_kv", "num_heads", "num_layers", "num_decoder_layers", "dropout_rate")
     bindings: dict[str, object] = {name: getattr(model, name) for name in macros} | {
         "DenseReluDense.activation": [model.activation, "linear"] if model.gated else model.activation,
@@ -162,8 +200,6 @@ def _gin_config(model: _Model, extra_ids: int) -> str:
         # Mesh TF rounds the vocabulary's size up to a multiple of this, which gives just the embedding's rows.
         "Unitransformer.vocab_divisor": model.vocab_size,
     }
-    if extra_ids != _DEFAULT_EXTRA_IDS:
-        bindings["SentencePiece.extra_ids"] = extra_ids
     parts = (
         "".join(f"import mesh_tensorflow.{module}\n" for module in _IMPORTS),
         "".join(f"{name} = {value!r}\n" for name, value in bindings.items()),
@@ -183,7 +219,7 @@ def _commands(folder: Path) -> list[tuple[str, list[str]]]:
     return [
         (job, ["t5", f"--model_dir={model_dir}", config, f"--gin_file={preset}", *(f"--gin_param={p}" for p in params)])
         for job, model_dir, preset, params in (
-            ("Answer each line of inputs.txt, into outputs.txt-1", folder, "infer.gin", infer),
+            ("Answer each line of inputs.txt, into outputs.1.txt", folder, "infer.gin", infer),
             ("Fine-tune on train.tsv (an input, a tab and a target on each line)", f"{folder}-tuned", "tsv.gin", train),
         )
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import inspect
 import logging
@@ -18,12 +19,15 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from mtflms import patches
 from mtflms.patches import Stock
+from mtflms.report import history
+from mtflms.report.model import ProgressPoint
 from mtflms.runtime import journal
 from mtflms.runtime.process import PROCESS
 from mtflms.units import format_size
 
 _BAR_SECONDS = 0.1
 _LINE_SECONDS = 10
+_REPORT_SECONDS = 300  # Writing a large model's report can take a second.
 _EXPORTED = "SavedModel written to: %s"
 
 
@@ -68,19 +72,25 @@ def _export_and_log_folder(stock: Stock, *args: Any, **kwargs: Any) -> bytes:
 
 
 class ProgressHook(tf.train.SessionRunHook):
-    """Shows the step, the loss and the speed. `steps` and `max_steps` are those of `train`."""
+    """Shows the step, the loss and the speed, and adds them to the report. `steps` and `max_steps` are `train`'s."""
 
     def __init__(self, loss: tf.Tensor, batch_size: int | None, steps: int | None, max_steps: int | None) -> None:
         self._loss, self._batch_size, self._steps, self._last_step = loss, batch_size, steps, max_steps
         self._bar: Progress | None = None
         self._counter: tf.Variable | None = None
-        self._losses: list[float] = []
-        self._step = self._first_step = 0
+        self._recent_losses: collections.deque[float] = collections.deque(maxlen=history.RECENT_BATCHES)
+        self._unshown: list[tuple[float, float | None]] = []  # Each batch's loss and rate.
+        self._unreported: list[ProgressPoint] = []
+        self._step = self._first_step = self._reported_step = 0
         self._shown_at: float | None = None
+        self._batch_ended_at: float | None = None
+        self._reported_at = time.monotonic()
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        self._report()
         self._counter = tf.train.get_global_step(session.graph)
-        self._step = self._first_step = 0 if self._counter is None else int(session.run(self._counter))
+        self._step = 0 if self._counter is None else int(session.run(self._counter))
+        self._first_step = self._reported_step = self._step
         if self._steps is not None:
             self._last_step = self._step + self._steps
 
@@ -88,28 +98,36 @@ class ProgressHook(tf.train.SessionRunHook):
         return tf.train.SessionRunArgs(self._loss)  # Estimator fetches it anyway, so the step stays the same.
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
-        self._step += 1
-        self._losses.append(float(np.mean(run_values.results)))
+        now, loss = time.monotonic(), float(np.mean(run_values.results))
+        self._unshown.append(
+            (loss, None if self._batch_ended_at is None else 1 / max(now - self._batch_ended_at, 1e-9))
+        )
+        self._recent_losses.append(loss)
+        self._batch_ended_at = now
         pause = _BAR_SECONDS if self._bar else _LINE_SECONDS
-        if self._shown_at is None or time.monotonic() - self._shown_at >= pause:
+        if self._shown_at is None or now - self._shown_at >= pause:
             self._show(run_context.session)
+            if now - self._reported_at >= _REPORT_SECONDS:
+                self._report()
 
     def end(self, session: tf.Session) -> None:
-        if self._losses:
+        if self._unshown:
             self._show(session)
         self.close()
 
     def close(self) -> None:
+        self._take_points(self._step + len(self._unshown))  # After an error, the session cannot be asked.
+        self._report()
         if self._bar:
             self._bar.stop()
             self._bar = None
 
     def _show(self, session: tf.Session) -> None:
-        if self._counter is not None:  # With accumulation it counts updates. A fetch within a step would race with it.
-            self._step = int(session.run(self._counter))
+        batches = len(self._unshown)
+        # With accumulation the counter counts updates. A fetch within a step would race with it.
+        self._take_points(self._step + batches if self._counter is None else int(session.run(self._counter)))
         now = time.monotonic()
-        figures = self._figures(None if self._shown_at is None else now - self._shown_at)
-        self._losses.clear()
+        figures = self._figures(batches, None if self._shown_at is None else now - self._shown_at)
         self._shown_at = now
         with contextlib.suppress(OSError, ValueError):  # A reader that went away is no reason to stop training.
             if not self._bar and sys.stderr.isatty():
@@ -120,14 +138,30 @@ class ProgressHook(tf.train.SessionRunHook):
             else:
                 print(figures, file=sys.stderr, flush=True)
 
-    def _figures(self, seconds: float | None) -> str:
-        """The loss and the speed are means since the last time. The first step is mostly set-up, and has no speed."""
+    def _take_points(self, step: int) -> None:
+        """Spreads the batches since the last time over the steps up to this one."""
+        for number, (loss, rate) in enumerate(self._unshown, 1):
+            at = self._step + (step - self._step) * number // len(self._unshown)
+            self._unreported.append(ProgressPoint(at, 1, loss, rate))
+        self._unshown.clear()
+        self._step = step
+
+    def _report(self) -> None:
+        if self._unreported:
+            journal.add_progress(self._unreported, self._reported_step, self._batch_size)
+        self._unreported, self._reported_step, self._reported_at = [], self._step, time.monotonic()
+
+    def _figures(self, batches: int, seconds: float | None) -> str:
+        """The speed is the mean since the last time. The first step is mostly set-up, and has none."""
         report = journal.latest()
         devices = report.devices if report else ()
         of_last = f"/{self._last_step}" if self._last_step else ""
-        figures = [f"step {self._step}{of_last}", f"loss {np.mean(self._losses):.4g}"]
+        figures = [
+            f"step {self._step}{of_last}",
+            f"loss {history.loss_text(sum(self._recent_losses) / len(self._recent_losses))}",
+        ]
         if seconds:
-            rate = len(self._losses) * (self._batch_size or 1) / seconds
+            rate = batches * (self._batch_size or 1) / seconds
             unit = "examples/s" if self._batch_size else "steps/s"
             label = " (emulated)" if any(device.emulated for device in devices) else ""
             figures.append(f"{rate:.{0 if rate >= 100 else 1 if rate >= 1 else 3}f} {unit}{label}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import jinja2
 
-from mtflms.report import breakdown, phrases
+from mtflms.report import breakdown, history_charts, phrases
 from mtflms.report.curves import thin
 from mtflms.report.model import Device, Report, TensorRow
 from mtflms.report.sharing import shareable
@@ -24,6 +24,7 @@ def render(report: Report, json_name: str = "", trace_name: str = "", summary: S
         findings=phrases.worst_first(report.findings),
         command=phrases.shell_command(report.command),
         charts=[_chart(device) for device in report.devices],
+        history=history_charts.charts(report),
         table=_table(report),
         json_name=json_name,
         trace_name=trace_name,

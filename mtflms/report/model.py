@@ -110,6 +110,16 @@ class Device:
 
 
 @dataclass(frozen=True)
+class ProgressPoint:
+    """Means over the batches since the point before. A session's first batch is mostly set-up, and has no speed."""
+
+    step: int
+    batches: int
+    loss: float
+    batches_per_second: float | None
+
+
+@dataclass(frozen=True)
 class Report:
     """`action` says what became of the graph.
 
@@ -128,4 +138,6 @@ class Report:
     versions: dict[str, str] = field(default_factory=dict)
     command: tuple[str, ...] = ()
     gin_config: str = ""
+    progress: tuple[ProgressPoint, ...] = ()
+    batch_size: int | None = None
     schema_version: int = SCHEMA_VERSION

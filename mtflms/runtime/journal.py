@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 import platform
 import sys
+from collections.abc import Sequence
 
 import gin
 
@@ -14,14 +15,15 @@ from mtflms import redaction
 from mtflms.doctor import installed
 from mtflms.errors import MtflmsError, PlacementError
 from mtflms.findings import Finding
-from mtflms.report import store, terminal
-from mtflms.report.model import Report
+from mtflms.report import history, store, terminal
+from mtflms.report.model import ProgressPoint, Report
 from mtflms.version import __version__
 
 _DISTRIBUTIONS = ("tensorflow", "tensorflow-estimator", "mesh-tensorflow", "t5", "gin-config")
 
 _early_findings: dict[Finding, None] = {}  # A set that keeps its order.
 _latest: Report | None = None
+_training: tuple[Report, str | None] | None = None  # The last report of a training, and its folder.
 
 
 def note(finding: Finding) -> None:
@@ -55,8 +57,25 @@ def new_report() -> Report:
 
 def publish(report: Report, folder: str | None) -> None:
     """Makes `report` the latest one, and writes its views into `folder`, if there is one."""
-    global _latest
+    global _latest, _training
+    if report.mode == "train":
+        if _training and _training[1] == folder:  # A new plan, or another call of `train`, goes on with the curves.
+            report = dataclasses.replace(report, progress=_training[0].progress, batch_size=_training[0].batch_size)
+        _training = report, folder
     _latest = report
+    if folder:
+        store.write(report, folder)
+
+
+def add_progress(points: Sequence[ProgressPoint], after_step: int, batch_size: int | None) -> None:
+    """Adds to the curves of the training's report. Points past `after_step` are of steps that a new start took back."""
+    global _latest, _training
+    if _training is None:
+        return
+    before, folder = _training
+    kept = [point for point in before.progress if point.step <= after_step]
+    report = dataclasses.replace(before, progress=history.condensed([*kept, *points]), batch_size=batch_size)
+    _training, _latest = (report, folder), report if _latest is before else _latest
     if folder:
         store.write(report, folder)
 

@@ -19,6 +19,7 @@ T5_LENGTHS = (("inputs", 512), ("targets", 128))  # As in finetune.gin.
 _BERTS = {"bert-base": (12, 768, 12), "bert-large": (24, 1024, 16)}  # Layers, width and heads.
 _BERT_POSITIONS = 512
 _T5_VOCABULARY = 32_100
+_MT5_EMBEDDING_ROWS = 250_112
 
 
 def names() -> list[str]:
@@ -50,11 +51,12 @@ def command_for(name: str, gin_flags: Sequence[str], folder: Path, write_task: C
 
     write_task(folder)
     vocabulary = str(folder / "spiece.model")
-    bindings = {
-        "TsvTask.train": str(folder / "train.tsv"),
-        "SentencePiece.model_file": vocabulary,
-        "SentencePiece.extra_ids": _T5_VOCABULARY - len(sentencepiece.SentencePieceProcessor(vocabulary)),
-    }
+    bindings: dict[str, object] = {"TsvTask.train": str(folder / "train.tsv")}
+    if not name.startswith("byt5-"):
+        bindings["SentencePiece.model_file"] = vocabulary
+        bindings["SentencePiece.extra_ids"] = _T5_VOCABULARY - len(sentencepiece.SentencePieceProcessor(vocabulary))
+    if name.startswith("mt5-"):  # Mesh TF rounds the stand-in's size up to a multiple of this.
+        bindings["Unitransformer.vocab_divisor"] = _MT5_EMBEDDING_ROWS
     files = [f"--gin_file={PRESETS / file}" for file in (f"models/{name}.gin", "tsv.gin", "finetune.gin")]
     params = [f"--gin_param={binding}={value!r}" for binding, value in bindings.items()]
     return Command("t5", (*files, *params, *gin_flags), GIN_KNOBS)

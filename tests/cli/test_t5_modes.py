@@ -1,5 +1,6 @@
 """`mtflms t5` in each mode, for real, on a tiny model."""
 
+import ast
 import json
 import re
 import signal
@@ -104,6 +105,14 @@ LATER = {
         *params("infer_checkpoint_step=None", "output_filename='new'"),
         "--module_import=short_wait",
     ],
+    "bytes": [*TINY, "--gin_file=bytes.gin", *params("SentencePiece.model_file=None", "TsvTask.train=accents.tsv")],
+    "bytes_infer": [
+        "--model_dir=bytes",
+        "--gin_file=bytes/operative_config.gin",
+        "--gin_file=predict.gin",
+        *params("input_filename='in.txt'", "output_filename='bytes.txt'"),
+    ],
+    "bytes_then_pieces": [*TINY, "--model_dir=bytes", *params("run.train_steps=4")],
     "legacy_inputs": [*INFER, *params("input_filename='legacy.txt'")],
 }
 
@@ -118,6 +127,7 @@ def folder(tmp_path_factory):
     (folder / "legacy.txt").write_bytes("one\nzéro\n".encode("cp1252"))
     odd = ({"input": "one " * 1_000_000, "target": "1"}, {"input": "", "target": "é"})
     (folder / "odd.jsonl").write_text("\n".join(map(json.dumps, odd)))
+    (folder / "accents.tsv").write_text("schön\tgrün\n" * 20, encoding="utf-8")
     (folder / "copied").mkdir()
     (folder / "copied/model.ckpt-7.index").touch()
     return folder
@@ -138,6 +148,33 @@ def test_training_shows_progress_and_reports(runs):
     assert re.search(r"step 3/3  loss \d.* examples/s \(emulated\)  peak \d", runs["run"]["stderr"])
     assert runs["run"]["report"]["placement"]["verdict"] == "ok"
     assert runs["run"]["report"]["devices"][0]["budget_bytes"] == 150 << 20
+
+
+def test_the_report_has_the_loss_and_the_speed_of_each_step(runs, folder):
+    report = runs["run"]["report"]
+    assert [(point["step"], point["batches_per_second"] is None) for point in report["progress"]] == [
+        (1, True),
+        (2, False),
+        (3, False),
+    ]
+    mean = sum(point["loss"] for point in report["progress"]) / 3
+    assert (f"step 3/3  loss {mean:.4g} " in runs["run"]["stderr"], report["batch_size"]) == (True, 4)
+
+
+def test_a_byte_vocabulary_is_remembered_and_stock_can_load_the_config(runs, folder):
+    assert (runs["bytes"]["status"], runs["bytes_infer"]["status"]) == (0, 0), runs["bytes_infer"]["stderr"]
+    assert "ByteVocabulary" not in (folder / "bytes/operative_config.gin").read_text()
+    assert runs["bytes_then_pieces"]["status"] == 2
+    assert "a vocabulary of bytes" in runs["bytes_then_pieces"]["stderr"]
+
+
+@pytest.mark.parametrize(
+    ("stock", "plain"), [("out.txt-3", "out.3.txt"), ("api.txt-5", "api.5.txt"), ("bytes.txt-3", "bytes.3.txt")]
+)
+def test_predictions_are_also_written_as_plain_text(runs, folder, stock, plain):
+    literals = [ast.literal_eval(line).decode() for line in (folder / stock).read_text().splitlines()]
+    assert (folder / plain).read_text("utf-8").splitlines() == [" ".join(text.splitlines()) for text in literals]
+    assert len(literals) == 2
 
 
 def test_our_bindings_are_kept_apart(runs, folder):

@@ -47,8 +47,7 @@ def t5_logits(folders, inputs, targets):
     return results
 
 
-def bert_log_probabilities(folder, ids, token_types):
-    """Builds Google's pre-training model, and restores every variable."""
+def allow_googles_bert():
     compat.install()
     import tensorflow.compat.v1 as tf
 
@@ -59,6 +58,12 @@ def bert_log_probabilities(folder, ids, token_types):
 
     tf.disable_v2_behavior()
     sys.modules["tensorflow.contrib"] = types.SimpleNamespace(layers=types.SimpleNamespace(layer_norm=layer_norm))
+
+
+def bert_log_probabilities(folder, ids, token_types):
+    """Builds Google's pre-training model, and restores every variable."""
+    allow_googles_bert()
+    import tensorflow.compat.v1 as tf
     from bert import modeling, run_pretraining
 
     config = modeling.BertConfig.from_json_file(f"{folder}/bert_config.json")

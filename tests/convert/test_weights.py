@@ -6,8 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from mtflms import saved_vocabulary
 from mtflms.convert import checkpoint
 from mtflms.convert.conversion import Conversion
+from mtflms.saved_vocabulary import SavedVocabulary
 from tests.convert import graphs, tiny
 from tests.processes import call
 
@@ -21,6 +23,7 @@ def test_mesh_tf_computes_the_same_logits_after_the_folder_moves(tmp_path, monke
     monkeypatch.setattr(checkpoint, "SHARD_BYTES", 200_000)
     flan_from_transformers_5 = tiny.FLAN | {"tie_word_embeddings": True, "scale_decoder_outputs": False}
     cases = [(tiny.T5, np.float32, 1), (tiny.FLAN, ml_dtypes.bfloat16, 3), (flan_from_transformers_5, np.float16, 1)]
+    cases += [(tiny.MT5 | {"tie_word_embeddings": True, "transformers_version": "5.0.0"}, np.float32, 1)]
     inputs, targets = np.random.default_rng(1).integers(2, 140, size=(2, 24)).tolist()
     folders, expected = [], []
     for number, (config, dtype, shards) in enumerate(cases):
@@ -67,7 +70,7 @@ def test_a_task_head_is_left_out_and_a_missing_pooler_is_named(tmp_path):
 def test_sentinels_never_outnumber_the_embeddings_spare_rows(tmp_path):
     config = tiny.T5 | {"vocab_size": tiny.PIECES + 7}
     folder = convert(tmp_path, "t5", config, tiny.t5_weights(config))
-    assert "SentencePiece.extra_ids = 7\n" in (folder / "operative_config.gin").read_text()
+    assert saved_vocabulary.read(folder) == SavedVocabulary(extra_ids=7)
 
 
 @pytest.mark.parametrize("form", ["utf-8-sig", "utf-16", "tokenizer.json"])

@@ -25,6 +25,8 @@ T5 = {
     "layer_norm_epsilon": 0.01,
 }
 FLAN = T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "vocab_size": 150}
+MT5 = FLAN | {"model_type": "mt5", "architectures": ["MT5ForConditionalGeneration"]}
+BYT5 = FLAN | {"tokenizer_class": "ByT5Tokenizer", "vocab_size": 384}
 BERT = {
     "model_type": "bert",
     "vocab_size": len(TOKENS),
@@ -37,13 +39,15 @@ BERT = {
 
 
 @functools.cache
-def sentencepiece_model():
+def sentencepiece_model(has_sentinels=False, model_type="bpe"):
     words = "the quick brown fox jumps over a lazy dog while five wizards box".split()  # noqa: SIM905
     lines = (" ".join(np.random.default_rng(seed).choice(words, 6)) for seed in range(100))
     model = io.BytesIO()
     ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    options = ids | {"user_defined_symbols": ["\u2581<extra_id_1>", "\u2581<extra_id_0>"] * has_sentinels}
+    options["hard_vocab_limit"] = model_type == "bpe"
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=lines, model_writer=model, vocab_size=PIECES, model_type="bpe", minloglevel=2, **ids
+        sentence_iterator=lines, model_writer=model, vocab_size=PIECES, model_type=model_type, minloglevel=2, **options
     )
     return model.getvalue()
 
@@ -96,7 +100,8 @@ def bert_weights():
 def save(folder, config, weights, shards=1):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "spiece.model").write_bytes(sentencepiece_model())
+    if "tokenizer_class" not in config:
+        (folder / "spiece.model").write_bytes(sentencepiece_model(has_sentinels=config["model_type"] == "mt5"))
     (folder / "vocab.txt").write_text("\n".join(TOKENS) + "\n", encoding="utf-8")
     places = {name: f"model-{number % shards}.safetensors" for number, name in enumerate(weights)}
     if shards == 1:

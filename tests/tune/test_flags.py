@@ -61,6 +61,9 @@ def test_only_a_card_with_bfloat16_is_faster_in_it():
         ("T5-3B", "t5-3b"),
         ("google/t5-v1_1-xl", "t5-v1.1-xl"),
         ("bert-large-uncased", "bert-large"),
+        ("google/mt5-base", "mt5-base"),
+        ("google/byt5-small", "byt5-small"),
+        ("google/t5-xl-lm-adapt", "t5-xl-lm-adapt"),
         ("flan t5 xxl", "flan-t5-xxl"),
     ],
 )

@@ -16,7 +16,16 @@ from t5.models import mesh_transformer_main
 from mtflms import patches
 from mtflms.errors import ConfigError
 from mtflms.frontends.mesh import transformer
-from mtflms.frontends.t5 import checkpoints, off_tpu, task, text_inputs, train_steps, usage_errors, vocabulary
+from mtflms.frontends.t5 import (
+    checkpoints,
+    off_tpu,
+    plain_outputs,
+    task,
+    text_inputs,
+    train_steps,
+    usage_errors,
+    vocabulary,
+)
 from mtflms.gin_support import gin_loading, gin_state
 from mtflms.patches import Stock
 from mtflms.redaction import redacted_argv
@@ -32,6 +41,7 @@ def run(argv: list[str], configure: Configure) -> None:
     tf.disable_v2_behavior()
     tf.logging.set_verbosity(tf.logging.INFO)
     _import_user_modules()
+    vocabulary.register_bytes()
     real_argv = sys.argv
     with contextlib.ExitStack() as stack, usage_errors.explained():
 
@@ -91,13 +101,14 @@ def _patches(folder: Path) -> Iterator[contextlib.AbstractContextManager[None]]:
     )
     if is_training:
         task.clean_stock_tsv_files(folder / "data")
-        if content := chooser.file_to_keep():
-            yield vocabulary.kept_with_model(content, FLAGS.model_dir)
+        if files := chooser.files_to_keep():
+            yield vocabulary.kept_with_model(files, FLAGS.model_dir)
         yield train_steps.checked()
     else:
         yield checkpoints.waits_announced()
     yield patches.T5_GET_VOCABULARY.added(lambda stock, task_name=None: chooser.choose(task_name))
     yield patches.MESH_READ_INPUTS.added(text_inputs.read)
+    yield patches.MESH_WRITE_LINES.added(plain_outputs.write_both)
     yield patches.T5_FINETUNE.added(off_tpu.finetune_as_main_calls_it)
     yield patches.T5_TRAIN.added(off_tpu.train_with_schedule_length)
     if not FLAGS.tpu:

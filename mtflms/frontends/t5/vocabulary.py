@@ -12,24 +12,30 @@ import gin
 import sentencepiece
 import seqio
 import tensorflow.compat.v1 as tf
-from t5.data.utils import DEFAULT_EXTRA_IDS, DEFAULT_SPM_PATH
+from t5.data.utils import DEFAULT_SPM_PATH
 
-from mtflms import patches
+from mtflms import patches, saved_vocabulary
 from mtflms.errors import ConfigError
 from mtflms.files import read_bytes, write_atomically
 from mtflms.findings import Finding, gin_flag
 from mtflms.gin_support import gin_files, gin_state
 from mtflms.runtime import journal
 from mtflms.runtime.process import PROCESS
+from mtflms.saved_vocabulary import DEFAULT_EXTRA_IDS, MAX_EXTRA_IDS, PIECES_FILE_NAME, SavedVocabulary
 from mtflms.units import MIB
 
-FILE_NAME = "spiece.model"
 MAX_FILE_BYTES = 64 * MIB
-MAX_EXTRA_IDS = 100_000
 
 Vocabularies: TypeAlias = seqio.Vocabulary | tuple[seqio.Vocabulary, ...]  # A pair is for inputs and targets.
 
-_FIX = gin_flag("SentencePiece.model_file", FILE_NAME)
+_FIX = gin_flag("SentencePiece.model_file", PIECES_FILE_NAME)
+
+
+def register_bytes() -> None:
+    """Makes `@seqio.ByteVocabulary()` a Gin value, unless a module of the user's has done so."""
+    if not gin_state.matching_selectors("ByteVocabulary"):
+        # Under our name, it stays out of the operative config, which stock has to load.
+        gin.external_configurable(seqio.ByteVocabulary, module="mtflms.seqio")
 
 
 @gin.configurable(module="mtflms")
@@ -52,7 +58,7 @@ class SentencePiece:
 
 @dataclass(frozen=True)
 class Chooser:
-    """In order: SentencePiece.model_file, `run.vocabulary`, the task's own, and a spiece.model beside the weights."""
+    """In order: SentencePiece.model_file, `run.vocabulary`, the task's own, and the one saved with the weights."""
 
     model_dir: str
     folders: tuple[str, ...]
@@ -76,8 +82,11 @@ class Chooser:
     def choose(self, task_name: str | None = None) -> Vocabularies:
         """Stands in for `t5.models.utils.get_vocabulary`."""
         config = SentencePiece()
+        folder, saved = self._beside_weights()
+        is_bound = gin_state.value_of("SentencePiece.extra_ids") is not None
+        extra_ids = config.extra_ids if is_bound or saved.is_bytes else saved.extra_ids
         if config.model_file:
-            return _load(config.model_file, config.extra_ids)
+            return _load(config.model_file, extra_ids)
         if self.bound_vocabulary is not None:
             return gin_state.evaluated(self.bound_vocabulary)
         name = self.named_task or task_name or self.task_name()
@@ -85,8 +94,10 @@ class Chooser:
         of_task = patches.T5_GET_VOCABULARY.stock(name) if is_known or (self.is_on_tpu and not name) else None
         if of_task is not None and (self.is_on_tpu or not _is_in_the_cloud(of_task)):
             return of_task
-        if found := self._beside_weights():
-            return _load(str(found), config.extra_ids)
+        if saved.is_bytes:
+            return seqio.ByteVocabulary(saved.extra_ids)
+        if folder:
+            return _load(str(folder / PIECES_FILE_NAME), extra_ids)
         if of_task is not None:
             message = f"The vocabulary of the task {name!r} is {DEFAULT_SPM_PATH}. Offline, the run waits for it."
             journal.note(Finding("remote_vocabulary", "warning", message, _FIX))
@@ -95,37 +106,54 @@ class Chooser:
             raise ConfigError(
                 f"No task or mixture is called {name!r}.", "Check MIXTURE_NAME, or add --module_import=MODULE."
             )
-        raise ConfigError(f"No vocabulary is named, and {self.model_dir} has no {FILE_NAME}.", _FIX)
+        raise ConfigError(
+            f"No vocabulary is named, and {self.model_dir} has no {PIECES_FILE_NAME}.",
+            f"{_FIX}, or for a byte-level model --gin_file=bytes.gin",
+        )
 
-    def file_to_keep(self) -> bytes | None:
-        """A local vocabulary that the model_dir lacks. Raises if it holds another."""
-        chosen = self.choose()
-        files = {getattr(each, "sentencepiece_model_file", None) for each in _each(chosen)}
+    def files_to_keep(self) -> dict[str, bytes]:
+        """What the model_dir lacks of a local vocabulary. Raises if it holds another."""
+        sides = _each(self.choose())
+        if gin_files.is_remote(self.model_dir):
+            return {}
+        is_bytes = all(isinstance(side, seqio.ByteVocabulary) for side in sides)
+        files = {getattr(side, "sentencepiece_model_file", None) for side in sides}
         source = files.pop() if len(files) == 1 else None
-        if not source or gin_files.is_remote(str(source)) or gin_files.is_remote(self.model_dir):
-            return None
-        content, kept = read_bytes(source, MAX_FILE_BYTES), Path(self.model_dir) / FILE_NAME
-        if not kept.exists():
-            return content
-        if read_bytes(kept, MAX_FILE_BYTES) != content:
+        if not is_bytes and (not source or gin_files.is_remote(str(source))):
+            return {}
+        folder = Path(self.model_dir)
+        kept, saved = folder / PIECES_FILE_NAME, saved_vocabulary.read(folder)
+        if saved and saved.is_bytes and not is_bytes:
+            raise ConfigError(
+                f"The model in {folder} goes with a vocabulary of bytes, and {source} is another.",
+                f"Give a new --model_dir, or {gin_flag('SentencePiece.model_file', None)}",
+            )
+        content = read_bytes(source, MAX_FILE_BYTES) if source else None
+        if content and kept.exists() and read_bytes(kept, MAX_FILE_BYTES) != content:
             raise ConfigError(
                 f"The model in {self.model_dir} goes with {kept}, and {source} is another vocabulary.",
                 f"Give a new --model_dir, or {gin_flag('SentencePiece.model_file', str(kept))}",
             )
-        return None
+        used = SavedVocabulary(is_bytes, sides[0].extra_ids)
+        record = {} if used == (saved or SavedVocabulary()) else {saved_vocabulary.FILE_NAME: used.to_json()}
+        return record | ({PIECES_FILE_NAME: content} if content and not kept.exists() else {})
 
-    def _beside_weights(self) -> Path | None:
-        paths = (Path(folder) / FILE_NAME for folder in self.folders if not gin_files.is_remote(folder))
-        return next((path for path in paths if path.is_file()), None)
+    def _beside_weights(self) -> tuple[Path | None, SavedVocabulary]:
+        """The first folder that has a vocabulary, and what it says of it."""
+        for folder in (Path(name) for name in self.folders if not gin_files.is_remote(name)):
+            if (saved := saved_vocabulary.read(folder)) or (folder / PIECES_FILE_NAME).is_file():
+                return folder, saved or SavedVocabulary()
+        return None, SavedVocabulary()
 
 
 @contextlib.contextmanager
-def kept_with_model(content: bytes, model_dir: str) -> Iterator[None]:
+def kept_with_model(files: dict[str, bytes], model_dir: str) -> Iterator[None]:
     """Puts the vocabulary where later runs find it, once training starts. A run that is refused ties nothing down."""
 
     class Hook(tf.train.SessionRunHook):
         def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-            write_atomically(Path(model_dir) / FILE_NAME, content)
+            for name, content in files.items():
+                write_atomically(Path(model_dir) / name, content)
 
     with PROCESS.with_training_hook(lambda spec, batch_size: Hook()):
         yield

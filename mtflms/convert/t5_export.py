@@ -1,0 +1,167 @@
+"""A Mesh TF T5 for Transformers. Its sizes come from the checkpoint, and the rest from the operative config."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+from mtflms import saved_vocabulary
+from mtflms.convert import t5, t5_settings
+from mtflms.convert.gin_values import GinValues
+from mtflms.convert.recipe import ExportRecipe, Given, Weight, some
+from mtflms.convert.saved import SavedCheckpoint
+from mtflms.convert.source import MAX_TEXT_BYTES
+from mtflms.errors import ConfigError
+from mtflms.files import read_bytes
+from mtflms.saved_vocabulary import PIECES_FILE_NAME, SavedVocabulary
+
+_FIRST_BLOCK = "encoder/block_000"
+_TOKEN_IDS = {"pad_token_id": 0, "decoder_start_token_id": 0, "eos_token_id": 1}
+_SPECIAL_TOKENS = ("pad_token", "eos_token", "unk_token")
+_NEVER_READ = "decoder/block_000/layer_001/EncDecAttention/relative_attention_bias"
+
+
+@dataclass(frozen=True)
+class _Tokenizer:
+    settings: dict[str, object]
+    pieces: Path | None = None
+    is_mt5s: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+def recipe(saved: SavedCheckpoint, given: Given) -> ExportRecipe:
+    if given.is_lowercase is not None:
+        raise ConfigError(f"--do_lower_case is for BERT, and {saved.prefix} is a T5.", "Drop --do_lower_case.")
+    path = given.config or saved.folder / "operative_config.gin"
+    if not given.config and not path.is_file():
+        raise ConfigError(f"{saved.folder} has no {path.name}.", "Name the model's with --config FILE.")
+    config = GinValues(path)
+    t5_settings.check(config)
+    model = _model(saved, config)
+    weights = [_as_saved(weight, saved) for weight in t5.weights(model)]
+    if strays := sorted(set(saved.shapes) - {weight.name for weight in weights} - {_NEVER_READ}):
+        raise ConfigError(
+            f"{saved.prefix} has variables for which Transformers' T5 has no place: {some(strays)}.",
+            f"Check that {path} is this checkpoint's. If it is, export it with utils.run.mode='export_infer'.",
+            code="unsupported_model",
+        )
+    tokenizer = _tokenizer(saved, given, config, model.vocab_size)
+    is_mt5 = tokenizer.is_mt5s and bool(model.softmax_sources)
+    kind = {"model_type": "mt5" if is_mt5 else "t5", "tokenizer_class": tokenizer.settings["tokenizer_class"]}
+    return ExportRecipe(
+        title=model.title(is_mt5, is_bytes=tokenizer.pieces is None),
+        weights=weights,
+        documents={
+            "config.json": _config(model) | kind | {"architectures": [f"{'M' * is_mt5}T5ForConditionalGeneration"]},
+            "generation_config.json": dict(_TOKEN_IDS),
+            "tokenizer_config.json": tokenizer.settings,
+        },
+        files={PIECES_FILE_NAME: read_bytes(tokenizer.pieces, MAX_TEXT_BYTES)} if tokenizer.pieces else {},
+        auto_class="AutoModelForSeq2SeqLM",
+        made_from=[path, *filter(None, [tokenizer.pieces])],
+        warnings=tokenizer.warnings,
+    )
+
+
+def _model(saved: SavedCheckpoint, config: GinValues) -> t5.Model:
+    def matrix(name: str) -> tuple[int, int]:
+        shape = saved.shapes.get(name, ())
+        if len(shape) != 2 or not all(shape):
+            raise ConfigError(
+                f"{saved.prefix} has no matrix {name}, which a T5 with this config has.",
+                f"Check that {config.path} is this checkpoint's.",
+                code="unsupported_model",
+            )
+        return shape[0], shape[1]
+
+    def blocks(stack: str) -> int:
+        return max(1, len({match[0] for name in saved.shapes if (match := re.match(rf"{stack}/block_\d+/", name))}))
+
+    activation, gated = t5_settings.activation(config)
+    vocab_size, d_model = matrix("shared/embedding")
+    heads, buckets = matrix(f"{_FIRST_BLOCK}/layer_000/SelfAttention/relative_attention_bias")
+    epsilon = t5_settings.of_both(config, "sublayer_rms_norm.epsilon", 1e-6)
+    dropout = config.get("DenseReluDense.dropout_rate", 0.1, "encoder")
+    return t5.Model(
+        vocab_size=vocab_size,
+        d_model=d_model,
+        d_ff=matrix(f"{_FIRST_BLOCK}/layer_001/DenseReluDense/wo/kernel")[0],
+        d_kv=matrix(f"{_FIRST_BLOCK}/layer_000/SelfAttention/q")[1] // heads,
+        num_heads=heads,
+        num_layers=blocks("encoder"),
+        num_decoder_layers=blocks("decoder"),
+        buckets=buckets,
+        dropout_rate=t5_settings.fraction(config, "DenseReluDense.dropout_rate", dropout),
+        epsilon=t5_settings.fraction(config, "sublayer_rms_norm.epsilon", epsilon),
+        activation=activation,
+        gated=gated,
+        softmax_sources=("lm_head.weight",) if "decoder/logits/kernel" in saved.shapes else (),
+    )
+
+
+def _as_saved(weight: Weight, saved: SavedCheckpoint) -> Weight:
+    """Google's first releases have other names for the norms."""
+    first_name = weight.name.replace("rms_norm", "layer_norm" if "/block_" in weight.name else "final_layer_norm")
+    return replace(weight, name=first_name) if first_name in saved.shapes else weight
+
+
+def _config(model: t5.Model) -> dict[str, object]:
+    # Mesh TF's GELU is the tanh approximation. Transformers takes "gated-gelu" for that, and "gelu" for the exact one.
+    function = {"gelu": "gelu_new", "swish": "silu"}.get(model.activation, model.activation)
+    sizes = ("vocab_size", "d_model", "d_ff", "d_kv", "num_heads", "num_layers", "num_decoder_layers", "dropout_rate")
+    return {
+        **{name: getattr(model, name) for name in sizes},
+        **_TOKEN_IDS,
+        "feed_forward_proj": f"gated-{function.removesuffix('_new')}" if model.gated else function,
+        "relative_attention_num_buckets": model.buckets,
+        "relative_attention_max_distance": 128,
+        "layer_norm_epsilon": model.epsilon,
+        "tie_word_embeddings": not model.softmax_sources,
+        "is_encoder_decoder": True,
+        "torch_dtype": "float32",
+    }
+
+
+def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: int) -> _Tokenizer:
+    kept = saved_vocabulary.read(saved.folder)
+    if given.vocabulary == "bytes" or (given.vocabulary is None and kept and kept.is_bytes):
+        _check_room("A vocabulary of bytes", t5.BYTE_IDS, rows)
+        # ByT5's own tokenizer calls the embedding's spare rows sentinels. With fewer, decoding one of them would fail.
+        return _Tokenizer({"tokenizer_class": t5.BYTE_TOKENIZER, "extra_ids": rows - t5.BYTE_IDS})
+    path = Path(given.vocabulary or saved.folder / PIECES_FILE_NAME)
+    if not path.is_file():
+        raise ConfigError(
+            f"There is no vocabulary at {path}.",
+            "Name the model's SentencePiece file with --vocab FILE. For a byte-level model: --vocab bytes",
+        )
+    pieces = t5.load_pieces(path)
+    _check_room(str(path), len(pieces), rows)
+    if (ids := (pieces.pad_id(), pieces.eos_id(), pieces.unk_id())) != (0, 1, 2):
+        raise ConfigError(
+            f"{path} has (pad_id, eos_id, unk_id) = {ids}, which Transformers' T5 cannot express.",
+            "Convert a model whose vocabulary has pad_id=0, eos_id=1 and unk_id=2.",
+            code="unsupported_model",
+        )
+    is_mt5s = t5.has_sentinels(pieces)
+    # A folder from an earlier release's `convert`, or from Google, has the number in its config.
+    bound = config.get("SentencePiece.extra_ids", config.get("SentencePieceVocabulary.extra_ids", None))
+    extra_ids = kept.extra_ids if kept else bound if type(bound) is int and bound >= 0 else SavedVocabulary().extra_ids
+    settings: dict[str, object] = {name: pieces.id_to_piece(number) for number, name in enumerate(_SPECIAL_TOKENS)}
+    settings |= {"tokenizer_class": "T5Tokenizer", "extra_ids": 0 if is_mt5s else min(extra_ids, rows - len(pieces))}
+    trainer = ModelProto.FromString(pieces.serialized_model_proto()).trainer_spec
+    splitting = (
+        f"{path} is a {trainer.ModelType.Name(trainer.model_type).lower()} model, and Transformers' T5 tokenizer is "
+        "made for unigram ones: it may split text otherwise. Tokenize with the sentencepiece package."
+    )
+    return _Tokenizer(settings, path, is_mt5s, [splitting] * (trainer.model_type != trainer.UNIGRAM))
+
+
+def _check_room(vocabulary: str, ids: int, rows: int) -> None:
+    if ids > rows:
+        raise ConfigError(
+            f"{vocabulary} has {ids:,} ids, but the model has room for {rows:,}.",
+            "Name the vocabulary that the model was trained with, with --vocab FILE.",
+        )
