@@ -51,5 +51,5 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_every_command_is_in_the_manual():
-    page = (ROOT / "docs" / "commands.md").read_text()
+    page = (ROOT / "docs" / "reference.md").read_text()
     assert re.findall(r"(?m)^\| `mtflms (\w+)", page) == surface.commands()

@@ -39,7 +39,7 @@ LINES = list(
         for page in PAGES
         if page.name not in TESTED_ELSEWHERE
         for words in command_lines(page)
-        if words[:1] == ["mtflms"] and {"...", "selftest"}.isdisjoint(words)
+        if words[:1] == ["mtflms"] and {"...", "selftest", "convert"}.isdisjoint(words)
     )
 )
 
@@ -90,7 +90,7 @@ def test_the_command_works(results, line):
     assert "Traceback" not in stderr
     if "train.log" in line:
         assert (status, "device_oom" in stdout) == (1, True)
-    elif "doctor" in line:  # The tests hide any real card.
+    elif "doctor" in line and "--codes" not in line:  # The tests hide any real card.
         assert (status, "gpu_hidden" in stdout) == (1, True)
     else:
         assert status == 0, stderr[-4000:]

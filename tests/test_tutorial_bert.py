@@ -5,7 +5,9 @@ import re
 import shlex
 
 import pytest
+from safetensors.numpy import load_file
 
+from mtflms.cli.main import main
 from tests import processes
 from tests.cli import bert_files
 
@@ -17,10 +19,10 @@ def commands():
     return "".join(blocks).replace("\\\n", " ").splitlines()
 
 
-def test_the_tutorial_works(tmp_path):
+def test_the_tutorial_works(tmp_path, monkeypatch):
     import tensorflow as tf
 
-    download, *preparation, training, last = commands()
+    download, *preparation, training, last, way_back = commands()
     assert download.startswith("mtflms convert")
     (tmp_path / "pretrained").mkdir()
     bert_files.write(tmp_path / "pretrained")
@@ -44,3 +46,9 @@ def test_the_tutorial_works(tmp_path):
     assert (warm != 0.25).any()
     results = processes.run(["sh", "-c", last], cwd=tmp_path).expect(0).stdout
     assert re.search(r"(?s)eval_accuracy = .*global_step = 4\n.*(0\.\d+\t0\.\d+\n){2}\Z", results)
+
+    monkeypatch.chdir(tmp_path)
+    assert main(shlex.split(way_back)[1:]) == 0
+    tensors = load_file("tuned-hf/model.safetensors")
+    assert (tensors["bert.pooler.dense.bias"] == warm).all()
+    assert (tensors["classifier.weight"] == tf.train.load_variable("tuned", "output_weights")).all()

@@ -1,13 +1,18 @@
 """Runs the tutorial's own commands, with a tiny model for the download and fewer, shorter steps."""
 
+import ast
 import re
 import shlex
 
-from mtflms.cli import demo_task
+from safetensors.numpy import load_file
+
+from mtflms.cli.main import main
 from tests import processes
-from tests.cli.t5_runs import TINY, params, run_all
+from tests.cli.t5_runs import run_all
+from tests.convert import tiny
 
 SMALLER = {"'inputs': 512, 'targets': 128": "'inputs': 16, 'targets': 12", "train_steps=200": "train_steps=4"}
+SMALLER |= {"outputs.200.txt": "outputs.4.txt"}
 
 
 def commands():
@@ -19,21 +24,27 @@ def commands():
     return "".join(blocks).replace("\\\n", " ").splitlines()
 
 
-def test_the_tutorial_works(tmp_path):
-    download, *lines, last = commands()
-    assert download.startswith("mtflms convert")
-    demo_task.write(tmp_path / "start", examples=50)
-    start = params("TsvTask.train=start/train.tsv", "SentencePiece.model_file=start/spiece.model", "run.train_steps=1")
-    runs = {"pretrained": [*TINY, *start]}
+def test_the_tutorial_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    download, *lines, reading, way_back = commands()
+    weights = tiny.t5_weights(tiny.T5)
+    (tmp_path / "google-t5").mkdir()
+    tiny.save(tmp_path / "google-t5/t5-small", tiny.T5, weights)  # A folder of that name comes before the Hub.
+    assert main(shlex.split(download)[1:]) == 0
+    runs = {}
     for number, line in enumerate(lines):
         if line.startswith("mtflms t5 "):
             runs[f"line {number}"] = shlex.split(line)[2:]
         else:
-            processes.run(["sh", "-c", line], cwd=tmp_path).expect(0)
+            processes.run(["sh", "-c", line]).expect(0)
 
     results = list(run_all(tmp_path, "200MiB", in_full=runs).values())
-    assert [result["status"] for result in results] == [0] * 4, results
-    _, training, evaluation, _ = (result["stderr"] for result in results)
-    assert "step 2/4" in training  # It went on from the pretrained checkpoint.
-    assert "eval/tsv/sequence_accuracy at step 4" in evaluation
-    assert re.fullmatch(r"b['\"].*\n", processes.run(["sh", "-c", last], cwd=tmp_path).expect(0).stdout)
+    assert [result["status"] for result in results] == [0] * 3, results
+    assert "eval/tsv/sequence_accuracy at step 4" in results[1]["stderr"]
+    predicted = ast.literal_eval((tmp_path / "outputs.txt-4").read_text()).decode()
+    assert processes.run(["sh", "-c", reading]).expect(0).stdout == predicted + "\n"
+
+    assert main(shlex.split(way_back)[1:]) == 0
+    tuned = load_file("tuned-hf/model.safetensors")
+    assert set(tuned) == set(weights)
+    assert 0 < abs(tuned["shared.weight"] - weights["shared.weight"]).max() < 0.05

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from mtflms import softgpu
 from mtflms.cli.flags import Parser
-from mtflms.doctor import logs, machine, view
+from mtflms.doctor import catalogue, logs, machine, view
 from mtflms.doctor.diagnosis import Diagnosis
 from mtflms.errors import ConfigError
 from mtflms.launcher.software_cards import SoftwareCards
@@ -24,6 +24,7 @@ def _parser() -> Parser:
     )
     parser.add_argument("log", nargs="?", metavar="LOG", help="any TensorFlow log, plain or compressed; - for stdin")
     parser.add_argument("--json", action="store_true", help="print the verdict and the findings as JSON")
+    parser.add_argument("--codes", action="store_true", help="list every code, with its meaning and its cure")
     parser.add_argument(
         "--timeout",
         type=float,
@@ -40,14 +41,22 @@ def main(argv: Sequence[str], cards: SoftwareCards) -> int:
         raise ConfigError(
             f"--timeout is {flags.timeout:g}.", f"Give seconds, above 0 and up to {_MAX_TIMEOUT_SECONDS}."
         )
+    if flags.codes:
+        if flags.log is not None or flags.json:
+            raise ConfigError("--codes takes no log, and no --json.", "mtflms doctor --codes | grep -A1 CODE")
+        _print(catalogue.render())
+        return 0
     diagnosis = machine.examine(flags.timeout, _prelude(cards)) if flags.log is None else _read(flags.log)
-    text = diagnosis.to_json() if flags.json else view.render(diagnosis)
+    _print(diagnosis.to_json() if flags.json else view.render(diagnosis))
+    return 1 if diagnosis.verdict == "problem" else 0
+
+
+def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "ascii"
     try:
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
     except BrokenPipeError:  # `| head` has seen enough. Python would flush again at exit, and complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 1 if diagnosis.verdict == "problem" else 0
 
 
 def _read(log: str) -> Diagnosis:

@@ -11,7 +11,7 @@ EXAMINE = "Run this on the machine that wrote the log: mtflms doctor"
 FIXES = {
     "missing_cuda_libraries": EXAMINE,
     "no_driver": "Install the driver (Ubuntu: sudo ubuntu-drivers install && sudo reboot). "
-    "Start a container with: docker run --gpus all",
+    "Start a container with: docker run --gpus all. After a suspend: sudo rmmod nvidia_uvm; sudo modprobe nvidia_uvm",
     "driver_mismatch": "If the driver was updated since the last boot: sudo reboot. "
     "If not, install a newer one (Ubuntu: sudo ubuntu-drivers install).",
     "gpu_hidden": "unset CUDA_VISIBLE_DEVICES, or set it to a UUID that nvidia-smi -L lists.",
@@ -28,7 +28,8 @@ FIXES = {
     "with --module_import.",
     "device_oom": SWAP,
     "workspace_oom": "Leave room for the kernel's scratch space: lower the batch or the input's size, or "
-    "SwapConfig.budget. If cuDNN could not start at all: export TF_FORCE_GPU_ALLOW_GROWTH=true",
+    "SwapConfig.budget. If cuDNN could not start at all, in a run without mtflms: "
+    "export TF_FORCE_GPU_ALLOW_GROWTH=true",
     "pinned_host_oom": "If the host has RAM to spare, raise the cap: export TF_GPU_HOST_MEM_LIMIT_IN_MB=MEBIBYTES "
     "(TF_CUDA_HOST_MEM_LIMIT_IN_MB before TensorFlow 1.14). If not, lower the batch or SwapConfig.host_budget.",
     "host_oom": "Lower the batch size and the input pipeline's buffers, or give the job more RAM.",

@@ -1,4 +1,4 @@
-"""The rules for reading a log, with those of `progress` and `deaths`. A test keeps docs/troubleshooting.md in step."""
+"""The rules for reading a log, with those of `progress` and `deaths`. Each code is in `catalogue` too."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ PYTHON = os.environ["MTFLMS_TRANSFORMERS_PYTHON"]
 TOLERANCE = 1e-3
 LENGTH = 24
 PAIRS = [("the quick brown fox", "a lazy dog"), ("five wizards box over the dog", "the fox jumps")]
-ACCENTED = [("schön", "grün ü"), ("the fox", "été")]
+ACCENTED = [("sehr schön so", "grün ü"), ("the fox", "été")]
 
 
 @pytest.fixture(autouse=True)
