@@ -85,6 +85,9 @@ def _model(saved: SavedCheckpoint, config: GinValues) -> t5.Model:
     heads, buckets = matrix(f"{_FIRST_BLOCK}/layer_000/SelfAttention/relative_attention_bias")
     epsilon = t5_settings.of_both(config, "sublayer_rms_norm.epsilon", 1e-6)
     dropout = config.get("DenseReluDense.dropout_rate", 0.1, "encoder")
+    has_own_softmax = "decoder/logits/kernel" in saved.shapes or not config.get(
+        "Unitransformer.shared_embedding_and_softmax_weights", True, "decoder"
+    )
     return t5.Model(
         vocab_size=vocab_size,
         d_model=d_model,
@@ -98,7 +101,7 @@ def _model(saved: SavedCheckpoint, config: GinValues) -> t5.Model:
         epsilon=t5_settings.fraction(config, "sublayer_rms_norm.epsilon", epsilon),
         activation=activation,
         gated=gated,
-        softmax_sources=("lm_head.weight",) if "decoder/logits/kernel" in saved.shapes else (),
+        softmax_sources=("lm_head.weight",) if has_own_softmax else (),
     )
 
 

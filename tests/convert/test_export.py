@@ -167,6 +167,12 @@ def test_a_variable_that_cannot_go_is_named(tmp_path, capsys, change, expected):
     assert expected in refusal(tmp_path, capsys)
 
 
+def test_a_model_that_has_lost_its_softmax_is_not_taken_for_a_tied_one(tmp_path, capsys):
+    convert(tmp_path, tiny.FLAN)
+    rewrite(tmp_path / "ours", {name: value for name, value in variables("ours").items() if "logits" not in name})
+    assert "no variable decoder/logits/kernel" in refusal(tmp_path, capsys)
+
+
 def test_wrong_paths_and_flags_and_damaged_files_are_refused(tmp_path, capsys):
     convert(tmp_path, tiny.T5)
     for model, flags, expected in (

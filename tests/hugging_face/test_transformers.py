@@ -65,7 +65,12 @@ def test_t5(model):
     Path("inputs.txt").write_text("".join(f"{source}\n" for source, _ in pairs), encoding="utf-8")
     steps = 150 if is_tiny else 12
     settings = params(f"run.sequence_length={LENGTH}", "run.batch_size=2", f"run.train_steps={steps}")
-    mtflms(*fine_tune, *settings, *params("constant_learning_rate.learning_rate=0.01"), cards="1GiB")
+    mtflms(
+        *fine_tune,
+        *settings,
+        *params("constant_learning_rate.learning_rate=0.01", "TsvTask.header=False"),
+        cards="1GiB",
+    )
     saved = ["--model_dir=pretrained-tuned", "--gin_file=pretrained-tuned/operative_config.gin"]
     files = params("input_filename='inputs.txt'", "output_filename='outputs.txt'")
     mtflms("t5", *saved, "--gin_file=predict.gin", *files, cards="1GiB")
