@@ -26,13 +26,13 @@ def tensor_conversion_function() -> None:
 
 
 def pkg_resources() -> None:
-    """Mesh TF and T5 find their Gin files through `pkg_resources`, which setuptools 82 dropped."""
+    """Setuptools 82 dropped it. Mesh TF and T5 find their Gin files with it, and TensorFlow Hub compares versions."""
 
     def resource_filename(module: str, resource: str) -> str:
         return str(Path(importlib.import_module(module).__file__ or "").parent / resource)
 
     if is_missing("pkg_resources"):
-        stand_in("pkg_resources", resource_filename=resource_filename)
+        stand_in("pkg_resources", resource_filename=resource_filename, parse_version=Version)
 
 
 def distutils_version() -> None:

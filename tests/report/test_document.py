@@ -27,12 +27,23 @@ def as_json(report):
 
 
 @pytest.mark.parametrize(
-    "kind", [model.Report, model.Placement, model.Work, model.Device, model.Timing, model.TensorRow, Finding]
+    "kind",
+    [
+        model.Report,
+        model.Placement,
+        model.Work,
+        model.Device,
+        model.Timing,
+        model.TensorRow,
+        model.ProgressPoint,
+        Finding,
+    ],
 )
 def test_the_schema_has_each_field_and_each_choice(kind):
     schema = SCHEMA if kind is model.Report else SCHEMA["$defs"][kind.__name__]
     hints = {name: hint for name, hint in typing.get_type_hints(kind).items() if name != "spans"}
     optional = {"recompute_seconds", "timed_share", "measured_seconds"} if kind is model.Timing else set()
+    optional |= {"progress", "batch_size"} if kind is model.Report else set()
     assert set(schema["properties"]) == set(schema["required"]) | optional == set(hints)
     for name, hint in hints.items():
         if typing.get_origin(hint) is typing.Literal:
