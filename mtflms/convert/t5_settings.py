@@ -54,6 +54,12 @@ _SUBLAYERS = {
 
 
 def check(config: GinValues) -> None:
+    # Mesh TF has no default for these, so every whole config has them. With a part, wrong defaults would stand in.
+    if all(config.get("make_layer_stack.layers", None, stack) is None for stack in ("", *_STACKS)):
+        raise ConfigError(
+            f"{config.path} does not describe a whole model: it has no make_layer_stack.layers.",
+            "Give the operative_config.gin that training wrote, with --config FILE.",
+        )
     for stack in _STACKS:
         for setting, wanted in (_FIXED | {"make_layer_stack.layers": _LAYERS[stack]}).items():
             value = config.get(setting, wanted, stack)

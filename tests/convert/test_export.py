@@ -17,6 +17,7 @@ from mtflms.convert import checkpoint, shards
 from mtflms.convert.export import Export
 from mtflms.convert.recipe import Given
 from mtflms.errors import ConfigError
+from mtflms.gin_support.gin_files import PRESETS
 from tests.convert import tiny
 from tests.convert.graphs import variables
 from tests.convert.test_command import here, names  # noqa: F401
@@ -27,6 +28,7 @@ pytestmark = pytest.mark.usefixtures("here")
 RELEASED_CONFIG = """
 import t5.data.long_gone
 rate = 0.2
+encoder/make_layer_stack.layers = [@layers.SelfAttention, @layers.DenseReluDense]
 decoder/DenseReluDense.dropout_rate = %rate
 encoder/DenseReluDense.dropout_rate = %rate
 decoder/LayerStack.dropout_rate = %rate
@@ -184,6 +186,7 @@ def test_wrong_paths_and_flags_and_damaged_files_are_refused(tmp_path, capsys):
         ("ours", ["--vocab=bytes"], "has room for 256"),
         ("ours", ["--vocab=hf/vocab.txt"], "not a SentencePiece model"),
         ("ours", ["--config=hf/config.json"], "line 1"),
+        ("ours", [f"--config={PRESETS}/finetune.gin"], "does not describe a whole model"),
     ):
         assert expected in refusal(tmp_path, capsys, *flags, model=model)
     assert main(["convert", "ours", "back"]) == 2
