@@ -139,8 +139,8 @@ _OTHERS = {
         "Set gpu_options.visible_device_list to the local rank.",
     ),
     "xla_turned_off": (
-        "The program asks for XLA, and a step that has a plan runs without it.",
-        "To silence it, take out jit_compile, jit_scope, global_jit_level or --tf_xla_auto_jit.",
+        "The program asks for XLA, and the step has nothing for it to compile, or then no plan fits.",
+        "Take a larger budget, or take out jit_compile, jit_scope, global_jit_level or --tf_xla_auto_jit.",
     ),
     "tsv_header": ("The first row of a TSV file was taken for a header.", "If it is data, bind TsvTask.header=False."),
     "tsv_empty_cell": (

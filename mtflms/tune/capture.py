@@ -30,7 +30,7 @@ from mtflms.runtime import journal
 from mtflms.runtime.plan import Question
 from mtflms.tune.command import Facts, Setting
 
-_ROOMY = 3
+_SPARE, _ROOMY = 1.1, 3  # A card over the step's peak, and over its largest op.
 
 Sizes = Mapping[int, int]  # The size that each prime stands for.
 
@@ -90,10 +90,12 @@ class Built:
         return Capture(self.facts.setting, forms, swap, host, report, question.on_host, question.model.dimensions())
 
     def _listed(self, forms: Forms, with_leanest: bool) -> Listed[Outline]:
-        """Only a card that is tight for the last of the usual forms can need any of the others."""
+        """Each takes time, so those are left out that the card has too much room to need."""
         budget_bytes = planning.budget_bytes(self._question.preparation.cards[0], self._swap)
-        usual = list(forms.usual(budget_bytes))
-        is_tight = _ROOMY * smaller.largest_op_bytes(usual[-1].program) > budget_bytes
+        program = forms.whole.program
+        has_room = all(_SPARE * planning.stock_bytes(program, card) <= budget_bytes for card in program.used_cards)
+        usual = [forms.whole] if has_room else list(forms.usual(budget_bytes))
+        is_tight = not has_room and _ROOMY * smaller.largest_op_bytes(usual[-1].program) > budget_bytes
         spare = list(forms.spare(budget_bytes)) if is_tight else [forms.leanest] * with_leanest
         outlines = {read.program: Outline.of(read) for read in (*usual, *spare)}
         return Listed(*([outlines[read.program] for read in own] for own in (usual, spare)))

@@ -101,7 +101,7 @@ def read_after_its_write(nodes, repeats):
 
 
 def repeated_random_op(nodes, repeats):
-    draw = _first(nodes, lambda node: node.op == "RandomUniform")
+    draw = _first(nodes, lambda node: node.op == "RngReadAndSkip")
     repeats["again"] = draw.name
     return rewired(nodes, {draw.output(): "again:0"}) | {
         "again": draw._replace(name="again", after=(*draw.after, draw.name))
@@ -117,7 +117,7 @@ def missing_gates(nodes, repeats):
 
 
 def broken_chain(nodes, repeats):
-    return _without_edges(nodes, lambda first, then: then.op == "RandomUniform")
+    return _without_edges(nodes, lambda first, then: then.op == "StatelessRandomUniformV2")
 
 
 def another_tensors_copy(nodes, repeats):
@@ -151,7 +151,7 @@ def summary_of_another_tensor(nodes, repeats):
 
 
 def cycle(nodes, repeats):
-    draw, update = _first(nodes, lambda n: n.op == "RandomUniform"), _first(nodes, lambda n: n.op == "ApplyMomentum")
+    draw, update = _first(nodes, lambda n: n.op == "Tanh"), _first(nodes, lambda n: n.op == "ApplyMomentum")
     return nodes | {draw.name: draw.waiting_for(update.name)}
 
 

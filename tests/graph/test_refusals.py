@@ -19,7 +19,8 @@ def _attention(batch=16, length=256, dtype=tf.float32, width=32):
             tf.data.Dataset.from_tensors(tf.ones([batch, length], tf.int32)).repeat()
         )
     x = tf.gather(tf.get_variable("table", [50, width], dtype), tokens.get_next())
-    x = tf.nn.softmax(tf.matmul(x @ tf.get_variable("w", [width, width], dtype), x, transpose_b=True)) @ x
+    scores = tf.matmul(x @ tf.get_variable("w", [width, width], dtype), x, transpose_b=True)
+    x = tf.nn.softmax(tf.reverse(scores, [2])) @ x  # No slice can be had of what is reversed.
     loss = tf.reduce_mean(x**2)
     return [tf.train.GradientDescentOptimizer(0.1).minimize(loss), loss]
 

@@ -34,6 +34,7 @@ def as_json(report):
         model.Work,
         model.Device,
         model.Timing,
+        model.Saving,
         model.TensorRow,
         model.ProgressPoint,
         Finding,
@@ -42,7 +43,8 @@ def as_json(report):
 def test_the_schema_has_each_field_and_each_choice(kind):
     schema = SCHEMA if kind is model.Report else SCHEMA["$defs"][kind.__name__]
     hints = {name: hint for name, hint in typing.get_type_hints(kind).items() if name != "spans"}
-    optional = {"recompute_seconds", "timed_share", "measured_seconds"} if kind is model.Timing else set()
+    optional = {"recompute_seconds", "timed_share", "measured_seconds", "saved_seconds"}
+    optional = optional if kind is model.Timing else {"passes"} if kind is model.Device else set()
     optional |= {"progress", "batch_size"} if kind is model.Report else set()
     assert set(schema["properties"]) == set(schema["required"]) | optional == set(hints)
     for name, hint in hints.items():

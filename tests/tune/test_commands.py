@@ -233,7 +233,7 @@ def _read_and_built():
     with planning.opened(flags, SoftwareCards()) as (bench, _, _):
         with bench.resizable(setting, vary_lengths=True) as read:
             derived = read(setting)
-        return _figures(derived.program), _figures(bench.build(setting).program)
+        return _figures(derived.stock), _figures(bench.build(setting).stock)
 
 
 def test_a_graph_that_is_read_at_other_sizes_is_like_one_that_is_built_with_them(results):
