@@ -18,10 +18,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.axes import Axes, axes_of
-from mtflms.graph.control_flow import Frame, is_loop_switch, split_into_frames
+from mtflms.graph.control_flow import Frame, split_into_frames
 from mtflms.graph.kernels import gpu_kernel, signature
 from mtflms.graph.nodes import SCOPE, Node, Shape, behind, constant, identity, port, producer, reached_from, rewired
 from mtflms.graph.op_types import RESHAPES, is_pure, written_inputs
+from mtflms.graph.pivots import Pivots
 from mtflms.graph.read.calls import MOST_VALUES
 from mtflms.graph.read.shapes import OPAQUE_TYPES, Spec, Specs
 from mtflms.graph.step import Step
@@ -46,7 +47,7 @@ class Draft:
         self.shaped, self.step, self._is_open = shaped, shaped.step, is_open
         self.nodes, self.specs, self.library = dict(self.step.nodes), dict(shaped.specs), dict(self.step.library)
         self._site = Node("", "")
-        self._pivot: tuple[str, ...] = ()
+        self.pivot: tuple[str, ...] = ()
         self._added: dict[str, list[str]] = defaultdict(list)
         self._equal: dict[object, str] = {}
         self._instead: dict[str, str] = {}
@@ -131,6 +132,8 @@ class Draft:
     def _is_plain(self, node: Node) -> bool:
         if not (node.inputs and is_pure(node.op) and self._is_open(node)) or node.name in self._in_conditions:
             return False
+        if node.name in self.step.running and self.pivots.of(node.name) is None:
+            return False
         specs = (*self.specs[node.name], *map(self.spec, node.inputs))
         is_plain = all(own.is_fixed and own.shape is not None and 0 not in own.shape for own in specs)
         return (
@@ -172,26 +175,29 @@ class Draft:
         return reached_from([name for name, node in nodes.items() if node.op == "LoopCond"], inside)
 
     @functools.cached_property
-    def _counters(self) -> dict[str, Node]:
-        """For each node in a loop, the smallest of that loop's Switches."""
-        nodes, found = self.step.nodes, dict[str, Node]()
-        for loop in self.top.loops:
-            switches = (nodes[name] for name in loop.names if is_loop_switch(nodes, nodes[name]))
-            counter = min(switches, key=lambda own: (not own.dtype().is_integer, self.elements(own.output(1))))
-            found |= dict.fromkeys(loop.names, counter)
-        return found
+    def pivots(self) -> Pivots:
+        def size(tensor: str) -> float:
+            own = self.spec(tensor)
+            return math.inf if own.shape is None or own.dtype in OPAQUE_TYPES else self.elements(tensor)
+
+        return Pivots(self.step.running, self.top, lambda name: self.outputs(self.nodes[name]), size)
 
     def at(self, node: Node) -> None:
-        """What is added from now on helps to compute this node of the step: on its device, and in its loop."""
-        self._site, self._pivot = node._replace(after=()), ()
-        if counter := self._counters.get(node.name):
-            self._site = self._site._replace(device=counter.device)
-            self._pivot = (producer(self.add("Identity", [counter.output(1)], self.shape(counter.output(1)))),)
-        self._site = node
+        """What is added from now on helps to compute this node of the step: on its device, in its loop and branch."""
+        self._site, self.pivot = node, ()
+        if tensor := self.pivots.of(node.name) or self.pivots.of_its_loop(node.name):
+            name, spec = f"{producer(tensor)}/{SCOPE}_pivot_{port(tensor)}", self.spec(tensor)
+            if name not in self.nodes:
+                self.nodes[name], self.specs[name] = (
+                    identity(name, tensor, spec.dtype, self.maker(tensor).device),
+                    (spec,),
+                )
+                self._added[producer(tensor)].append(name)
+            self.pivot = (name,)
 
     def within(self, pivot: Sequence[str]) -> tuple[str, ...]:
         """Constants wait for `pivot` from now on, which puts them in its loop. Returns the last one."""
-        was, self._pivot = self._pivot, tuple(pivot)
+        was, self.pivot = self.pivot, tuple(pivot)
         return was
 
     def put(self, node: Node, *specs: Spec) -> Node:
@@ -230,9 +236,9 @@ class Draft:
 
     def constant(self, value: object, dtype: tf.DType = tf.int32) -> str:
         array = np.asarray(value, dtype.as_numpy_dtype)
-        key = (array.tobytes(), array.shape, dtype, self._site.device, self._pivot)
+        key = (array.tobytes(), array.shape, dtype, self._site.device, self.pivot)
         if key not in self._equal:
-            node = constant("", array, dtype).waiting_for(*self._pivot)
+            node = constant("", array, dtype).waiting_for(*self.pivot)
             self._equal[key] = self.put(node, fixed(dtype, array.shape)).output()
         return self._equal[key]
 
@@ -261,10 +267,19 @@ class Draft:
     def replace(self, old: str, new: str) -> None:
         """See Note [Names keep their values]."""
         node, new = self.maker(old), self.reshape(new, self.shape(old))
+        if self.pivot and not self._shares_the_condition(new):  # Or it might be alive in a branch that is not taken.
+            new = self.put(identity("", new, self.spec(new).dtype, after=self.pivot), self.spec(new)).output()
         self._instead[old] = new
         self._axes.pop(node.name, None)
         if len(self.specs[node.name]) == 1:
             self.nodes[node.name] = identity(node.name, new, self.spec(old).dtype, node.device, node.after)
+
+    def _shares_the_condition(self, tensor: str) -> bool:
+        old, conditions = self.step.running, self.pivots.conditions
+        wanted = conditions.of_node(self._site.name)
+        new = reached_from([producer(tensor)], lambda name: () if name in old else self.nodes[name].before)
+        given = [tensor, *(own for name in new - old.keys() for own in self.nodes[name].inputs)]
+        return any(producer(own) in old and conditions.of_tensor(own) >= wanted for own in given)
 
     @property
     def has_changed(self) -> bool:

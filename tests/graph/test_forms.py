@@ -14,8 +14,9 @@ from mtflms.devices import xla_buffers
 from mtflms.devices.cards import Card, Session
 from mtflms.devices.options import OwnGraph
 from mtflms.graph.capture.session_graph import SessionGraph
+from mtflms.graph.control_flow import Conditions
 from mtflms.graph.ibm_options import Limits
-from mtflms.graph.nodes import behind, producer
+from mtflms.graph.nodes import behind, needed_by, producer
 from mtflms.graph.op_types import is_product
 from mtflms.graph.passes import seeded
 from mtflms.graph.read import shapes
@@ -175,3 +176,77 @@ def test_a_ref_variable_that_changes_between_the_two_passes_is_not_read_again():
     given = {"keys": np.float32(numbers.normal(size=(4, 384)))}, [{"x:0": numbers.normal(size=(512, 4))}]
     stock, ours = (results_of(form.context.step, *given) for form in (forms.stock, forms.leanest))
     np.testing.assert_allclose(ours, stock, rtol=1e-5)
+
+
+def _given(*shape):
+    return tf.Variable(np.float32(np.random.default_rng(shape).normal(size=shape)))
+
+
+def _grid(size=512):
+    return tf.range(size)[:, None] - tf.range(size)[None, :]
+
+
+def _masks_in_branches():
+    masks = (lambda: tf.cast(_grid() >= 0, tf.float32)), (lambda: tf.cast(tf.abs(_grid()), tf.float32))
+    return tf.cond(_given() > 9, *masks) @ _given(512, 4)
+
+
+def _a_bias_from_another_loop():
+    keys, first = _given(2, 64, 4, 8), _given(2, 64, 64, 4)
+
+    def body(n, x):
+        bias = tf.while_loop(lambda n, _: n < 2, lambda n, own: (n + 1, tf.tanh(own)), (0, first + 1))[1]
+        return n + 1, tf.einsum(
+            "bqkh,bkhd->bqhd", tf.sigmoid(tf.einsum("bqhd,bkhd->bqkh", x, keys) + bias + first), keys
+        )
+
+    return tf.while_loop(lambda n, _: n < 2, body, (0, keys / 8))[1]
+
+
+def _a_sum_that_is_rounded():
+    first, second = (tf.matmul(own, own, transpose_b=True) for own in (_given(512, 4), _given(512, 5)))
+    return tf.reduce_sum(tf.cast(first + second, tf.int64), 1)
+
+
+def _a_divisor_that_is_never_zero():
+    return tf.cast(1000 // (tf.range(1, 4096, 2)[:, None] - tf.range(0, 4096, 2)[None, :]), tf.float32) @ _given(
+        2048, 4
+    )
+
+
+@pytest.mark.parametrize(
+    "build", [_masks_in_branches, _a_bias_from_another_loop, _a_sum_that_is_rounded, _a_divisor_that_is_never_zero]
+)
+def test_a_corner_gives_stocks_results_and_each_result_keeps_its_condition(build):
+    with models.behaviour(1), tf.Graph().as_default() as graph:
+        result = build()
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            stock, values = session.run((result, {own.op.name: own for own in tf.global_variables()}))
+    forms = forms_of(graph, [result], [])
+    for form in (forms.whole, forms.leanest):
+        step = form.context.step
+        np.testing.assert_allclose(results_of(step, values, [{}])[0][0], stock, atol=1e-5 * np.abs(stock).max())
+        conditions, merges = Conditions(step.nodes), (node for node in step.nodes.values() if node.op == "Merge")
+        assert all(conditions.of_tensor(node.inputs[-1]) for node in merges)
+    assert forms.leanest.stages
+
+
+def test_an_empty_batch_is_not_taken_for_the_only_size():
+    with tf.Graph().as_default() as graph:
+        memory = tf.placeholder(tf.float32, [None, 128], "x")
+        y = tf.concat([memory, _given(256, 128)], 0)
+        result = tf.tanh(tf.broadcast_to(_given(128), tf.shape(y)) * y)
+    assert not forms_of(graph, [result], [memory], known={"x:0": (0, 128)}).whole.stages
+
+
+def test_two_batches_are_taken_in_the_order_that_an_edge_gives_them():
+    with tf.Graph().as_default() as graph:
+        with tf.device("/cpu:0"):
+            batches = tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensors(tf.ones([256, 128])).repeat())
+        y = batches.get_next("first") @ _given(128, 128)
+        with tf.control_dependencies([y]):
+            result = batches.get_next("second") + tf.one_hot(tf.argmax(y, 1), 128) @ _given(128, 128)
+    whole = forms_of(graph, [result], []).whole
+    assert whole.stages
+    assert "first" in needed_by(whole.context.step.nodes, ["second"])

@@ -42,7 +42,7 @@ class _Stretch:
 
 def compile_stretches(draft: Draft, most_bytes: int, scratch_of: Scratch) -> None:
     """No stretch's operands take more than `most_bytes`."""
-    conditions = Conditions(draft.step.nodes)
+    conditions = draft.pivots.conditions
     stretches = [
         own for frame in (draft.top, *draft.top.loops) for own in _stretches(draft, frame, conditions, most_bytes)
     ]
@@ -115,7 +115,7 @@ def _compile(draft: Draft, nodes: Sequence[Node], scratch_of: Scratch) -> None:
 
     draft.at(nodes[-1])
     called = tf.AttrValue(func={"name": function.signature.name})
-    call = Node("", COMPILED_CALL, tuple(inputs)).with_attrs(
+    call = Node("", COMPILED_CALL, tuple(inputs), draft.pivot).with_attrs(
         Tconstants=types([]),
         Targs=types(taken),
         Nresources=0,

@@ -6,22 +6,14 @@ lest an update overtake one. A plan sees to that itself, so a step without them 
 
 from __future__ import annotations
 
-from mtflms.graph.control_flow import Condition, Conditions, masks_behind
+from mtflms.graph.control_flow import Condition, masks_behind
 from mtflms.graph.draft import LEAST_ELEMENTS, Draft, Shaped
-from mtflms.graph.nodes import Node, producer
-from mtflms.graph.op_types import BATCH_SOURCES, VARIABLES, is_pure
+from mtflms.graph.nodes import SCOPE, Node, producer
+from mtflms.graph.op_types import BATCH_SOURCES, GIVERS, VARIABLES, is_pure
+from mtflms.graph.step import Step
 
 # When these run makes no difference to any other op.
-_APART = (
-    *VARIABLES,
-    *BATCH_SOURCES,
-    "ReadVariableOp",
-    "ResourceGather",
-    "Random",
-    "TruncatedNormal",
-    "RngRead",
-    "Assert",
-)
+_APART = (*VARIABLES, "ReadVariableOp", "ResourceGather", "Random", "TruncatedNormal", "Assert")
 
 
 def without(draft: Draft) -> Shaped:
@@ -42,8 +34,7 @@ def without(draft: Draft) -> Shaped:
     }
     if not ties:
         return draft.shaped
-    acting = [name for name, node in step.running.items() if not (is_pure(node.op) or node.op.startswith(_APART))]
-    effects, conditions = masks_behind(step.running, draft.top, acting), Conditions(step.nodes)
+    effects, conditions = masks_behind(step.running, draft.top, _acting(step)), draft.pivots.conditions
     loop_of = {name: loop for loop in draft.top.loops for name in loop.names}
     # The first small node in each loop and branch, for a node with no input to wait for instead.
     anchors: dict[tuple[object, Condition], tuple[str, ...]] = {(None, frozenset()): ()}
@@ -64,3 +55,15 @@ def without(draft: Draft) -> Shaped:
     is_changed = any(nodes[name] is not step.nodes[name] for name in ties)
     is_whole = all(node.op == "NoOp" for name, node in step.running.items() if name not in looser.running)
     return Shaped(looser, draft.specs) if is_changed and is_whole else draft.shaped
+
+
+def _acting(step: Step) -> list[str]:
+    """The ops whose order matters. That of a step's only batch does not, nor that of a draw's own counter."""
+    impure = [node for node in step.running.values() if not (is_pure(node.op) or node.op.startswith(_APART))]
+    sources = [node.name for node in impure if node.op.startswith(BATCH_SOURCES + GIVERS)]
+    apart = sources if len(sources) == 1 else []
+    return [
+        node.name
+        for node in impure
+        if node.inputs and node.name not in apart and not node.name.startswith(f"{SCOPE}/draw/")
+    ]

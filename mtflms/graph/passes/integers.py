@@ -20,6 +20,7 @@ from mtflms.graph.op_types import COMPARISONS, ELEMENTWISE, RESHAPES
 TABULATED = "_mtflms_tabulated"  # On a lookup in a vector, none of whose indices is out of range.
 
 _GROWTH = 16
+_PARTIAL = ("Div", "RealDiv", "FloorDiv", "FloorMod", "Pow")  # A table also has arguments that never occur.
 _FOLDED: dict[str, Callable[..., np.ndarray]] = {
     "Range": np.arange,
     "Neg": np.negative,
@@ -102,7 +103,8 @@ def _tabulate(draft: Draft, root: Node) -> None:
 
 def _follows(draft: Draft, node: Node, tables: dict[str, str]) -> bool:
     """Whether each of its elements depends on nothing but the same one of the root."""
-    is_plain = node.op in ELEMENTWISE and draft.may_skip(node)
+    may_fail = node.op in _PARTIAL and node.dtype().is_integer and node.inputs[1] in tables
+    is_plain = node.op in ELEMENTWISE and draft.may_skip(node) and not may_fail
     return is_plain and all(tensor in tables or draft.elements(tensor) == 1 for tensor in node.inputs)
 
 

@@ -244,6 +244,7 @@ class _Family:
                 ]
                 made = draft.like(node, inputs, [shape]).output() if node.op in ELEMENTWISE else inputs[0]
             elif not (made := self._adapted(node, order, new)):
+                draft.at(node._replace(after=()))
                 new |= {t: draft.arranged(t, self.labels[t], order) for t in draft.outputs(node) if t in self.labels}
                 continue
             if node.output() in self.labels:

@@ -284,7 +284,8 @@ class _Inferred:
     def sources_of_change(self) -> Iterator[str]:
         """The nodes whose shapes may differ from run to run, or from one iteration to the next, of themselves."""
         step = self._step
-        yield from (producer(n) for n, own in self.hints.items() if own.num_elements() and not _is_set(step, n))
+        hinted = (producer(n) for n, own in self.hints.items() if own.is_fully_defined() and not _is_set(step, n))
+        yield from (name for name in hinted if step.nodes[name].op not in _BATCH_NORMS)
         yield from (producer(get.tensor) for stack in step.stacks for get in stack.gets)
         for merge in (node for node in step.nodes.values() if node.op in MERGES):
             shapes = {self.specs[producer(tensor)][port(tensor)].shape for tensor in merge.inputs}

@@ -19,10 +19,14 @@ def distribute(draft: Draft, transients: Collection[str]) -> None:
     def is_passed_on(tensor: str) -> bool:
         return tensor in transients and len(draft.readers[tensor]) == 1 and draft.may_skip(draft.maker(tensor))
 
+    def loses_nothing(node: Node) -> bool:
+        given, made = (draft.spec(tensor).dtype for tensor in (node.inputs[0], node.output()))
+        return given.is_floating and made.is_floating and (made == given or made.size > given.size)
+
     def terms_of(tensor: str) -> list[list[Node]]:
         """The ops from each term's own up to the tensor."""
         node = draft.maker(tensor)
-        if is_passed_on(tensor) and node.op in _LINEAR and draft.spec(node.inputs[0]).dtype.is_floating:
+        if is_passed_on(tensor) and node.op in _LINEAR and loses_nothing(node):
             return [[*way, node] for way in terms_of(node.inputs[0])]
         if is_passed_on(tensor) and node.op in ("Add", "AddV2", "AddN"):
             each = [products(own) for own in node.inputs if draft.shape(own) == draft.shape(tensor)]

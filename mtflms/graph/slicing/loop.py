@@ -120,8 +120,7 @@ class _Loop:
         self.draft, self.region = draft, region
         self._name = f"{producer(region.ends[-1])}/slices"
         self._awaited = [name for member in region.way for name in draft.step.nodes[member].after]
-        if region.guard:  # A loop must be dead as a whole, or not at all.
-            self._awaited.append(producer(draft.add("Identity", [region.guard], draft.shape(region.guard))))
+        self._awaited += draft.pivot  # A loop must be dead as a whole, or not at all.
         self._outside: tuple[str, ...] = ()
         self._entered = functools.cache(functools.partial(self._enter, is_constant=True))
 

@@ -28,16 +28,12 @@ Way = dict[str, Cutting]
 
 
 class Region(NamedTuple):
-    """`way` has its nodes. `ends` are the tensors that the rest of the step reads. A slice is `size` of `length`.
-
-    In a branch, `guard` is a tensor from outside that is dead whenever the region is.
-    """
+    """`way` has its nodes. `ends` are the tensors that the rest of the step reads. A slice is `size` of `length`."""
 
     way: Way
     ends: list[str]
     length: int
     size: int
-    guard: str
 
 
 @dataclass(eq=False)
@@ -46,7 +42,6 @@ class _Group:
 
     bit: int
     condition: Condition
-    guard: str
     ways: list[tuple[int, Way]]
     ends: list[Node] = field(default_factory=list)
     transients: set[str] = field(default_factory=set)
@@ -54,7 +49,7 @@ class _Group:
 
 
 def find(draft: Draft, transients: Collection[str], elements: int) -> Iterator[Region]:
-    conditions = Conditions(draft.step.nodes)
+    conditions = draft.pivots.conditions
     for frame in (draft.top, *draft.top.loops) if transients else ():
         finder = _Finder(draft, transients, elements, conditions)
         for member in frame.members:
@@ -110,19 +105,12 @@ class _Finder:
                 group.transients |= behind
                 return group
         ways = [(length, way) for length, own in options if (way := self._with({}, end, own, None))]
-        if not ways or (guard := self._guard(end, behind)) is None:
+        if not ways:
             return None
         enough = min(max(length for length, _ in ways), max(map(draft.elements, behind)) / self.elements)
         ways = [own for own in ways if own[0] >= enough]
-        self.groups.append(_Group(1 << len(self.groups), condition, guard, ways, transients=behind))
+        self.groups.append(_Group(1 << len(self.groups), condition, ways, transients=behind))
         return self.groups[-1]
-
-    def _guard(self, end: Node, behind: set[str]) -> str | None:
-        if not (condition := self.conditions.of_node(end.name)):
-            return ""
-        given = (t for node in (end, *map(self.draft.maker, sorted(behind))) for t in node.inputs if t not in behind)
-        fitting = (tensor for tensor in given if self.conditions.of_tensor(tensor) == condition)
-        return min(fitting, key=self.draft.elements, default=None)
 
     def _cuts_of(self, tensor: str) -> list[Cut]:
         """Along its own axes, and along those that a reshape on the way to it has merged."""
@@ -178,7 +166,7 @@ class _Finder:
             size = self._size(way, length, largest / max(self.elements, max(wholes, default=0) / _LEAST_SHARE))
             if size < length:
                 cost = math.ceil(length / size) * (sum(wholes) + _LAUNCH_ELEMENTS * launches)
-                choices.append((cost, len(choices), Region(way, ends, length, size, group.guard)))
+                choices.append((cost, len(choices), Region(way, ends, length, size)))
         return min(choices)[-1] if choices else None
 
     def _overheads(self, way: Way) -> tuple[list[int], int]:
