@@ -61,8 +61,9 @@ def axes_of(node: Node, shapes: Sequence[Shape], made: Shape, values: Sequence[S
     if node.op in ELEMENTWISE:
         is_by_rows = node.op == "Select" and 0 < len(shapes[0]) < len(made)
         return None if is_by_rows else Axes(tuple(_broadcast(shape, made, own) for shape in shapes), (own,))
-    if node.op == "BroadcastTo":
-        return Axes((_broadcast(shapes[0], made, own), *apart[1:]), (own,))
+    if node.op in ("BroadcastTo", "Tile"):
+        repeats = any(given not in (1, size) for given, size in zip(shapes[0][::-1], made[::-1], strict=False))
+        return None if repeats else Axes((_broadcast(shapes[0], made, own), *apart[1:]), (own,))
     if node.op in ("Fill", "StatelessRandomUniformV2"):
         return Axes(tuple(apart), (own,))
     if node.op in ("BiasAdd", "BiasAddGrad") and node.attrs["data_format"].s != b"NCHW":

@@ -192,12 +192,12 @@ def _masks_in_branches():
 
 
 def _a_bias_from_another_loop():
-    keys, first = _given(2, 64, 4, 8), _given(2, 64, 64, 4)
+    keys, first, outer = _given(2, 64, 4, 8), _given(1, 64, 64, 4), tf.sin(_given(2, 64, 64, 4))
 
     def body(n, x):
         bias = tf.while_loop(lambda n, _: n < 2, lambda n, own: (n + 1, tf.tanh(own)), (0, first + 1))[1]
         return n + 1, tf.einsum(
-            "bqkh,bkhd->bqhd", tf.sigmoid(tf.einsum("bqhd,bkhd->bqkh", x, keys) + bias + first), keys
+            "bqkh,bkhd->bqhd", tf.sigmoid(tf.einsum("bqhd,bkhd->bqkh", x, keys) + bias + outer), keys
         )
 
     return tf.while_loop(lambda n, _: n < 2, body, (0, keys / 8))[1]

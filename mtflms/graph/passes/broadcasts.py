@@ -24,10 +24,8 @@ def leave_implicit(draft: Draft) -> None:
 
 def _unbroadcast(draft: Draft, tensor: str) -> str:
     node = draft.maker(draft.source(tensor, "Identity"))
-    if node.op not in ("BroadcastTo", "Tile") or not draft.may_skip(node):
-        return tensor
-    sides = zip(draft.shape(node.inputs[0])[::-1], draft.shape(tensor)[::-1], strict=False)
-    return node.inputs[0] if all(given in (1, made) for given, made in sides) else tensor
+    is_a_broadcast = node.op in ("BroadcastTo", "Tile") and draft.may_skip(node) and draft.axes(node)
+    return node.inputs[0] if is_a_broadcast else tensor
 
 
 def _implicit(draft: Draft, node: Node) -> str | None:

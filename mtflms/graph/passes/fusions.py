@@ -22,7 +22,9 @@ from mtflms.graph.op_types import ALIASES, COMPILED_CALL, ELEMENTWISE, REDUCTION
 from mtflms.graph.read.calls import MOST_VALUES
 from mtflms.graph.variables import variable_of
 
-_FUSED = ELEMENTWISE | REDUCTIONS | RESHAPES | names("Transpose BroadcastTo Softmax LogSoftmax BiasAdd BiasAddGrad")
+_FUSED = (
+    ELEMENTWISE | REDUCTIONS | RESHAPES | names("Transpose BroadcastTo Tile Softmax LogSoftmax BiasAdd BiasAddGrad")
+)
 _MOST_NODES = 96
 _MOST_OPERANDS = 6  # In times its largest tensor. All are on the card at once.
 

@@ -39,7 +39,7 @@ _OVERWRITTEN = {
     for positions, op_types in {
         (0,): "Abs Neg Exp Log Log1p Expm1 Tanh Sigmoid Sqrt Rsqrt Square Reciprocal Erf Sin Cos Floor Sign Relu Relu6 "
         "Elu Selu LeakyRelu Softplus Softmax LogSoftmax BiasAdd ZerosLike OnesLike Snapshot Ceil Round "
-        "Softsign LogicalNot ClipByValue TensorScatterAdd TensorStridedSliceUpdate",
+        "Softsign LogicalNot ClipByValue TensorStridedSliceUpdate",
         (
             0,
             1,
@@ -51,7 +51,7 @@ _OVERWRITTEN = {
     for op_type in op_types.split()
 }
 # They touch only a part of their first input. This is where that part is, among their inputs and outputs.
-_BY_PARTS = {"Slice": -1, "GatherV2": -1, "TensorScatterAdd": 2, "TensorStridedSliceUpdate": 4}
+_BY_PARTS = {"Slice": -1, "GatherV2": -1, "TensorStridedSliceUpdate": 4}
 _SHAPE_ONLY = names("Shape ShapeN Size Rank NoOp Const Placeholder ControlTrigger Merge RefMerge") | VARIABLES
 _KINDS = {
     op_type: kind
@@ -71,7 +71,7 @@ _FAMILIAR = frozenset(
     {*_OVERWRITTEN, *REDUCTIONS, *_VIEWS, *(own for own, kind in _KINDS.items() if kind != "softmax")}
 ) | names(
     "AddN MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum Transpose Fill ConcatV2 Pack Gather "
-    "GatherV2 ResourceGather UnsortedSegmentSum"
+    "GatherV2 ResourceGather UnsortedSegmentSum TensorScatterAdd"
 )
 # For each convolution: which of its inputs, or None for its output, are the images, the weights and
 # the result of the forward op.

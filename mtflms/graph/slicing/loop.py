@@ -82,6 +82,12 @@ class _Slice:
         shapes = [cut.sliced(shape, self.size) if cut else shape for shape, cut in each]
         if node.op in RESHAPES:
             return [draft.reshape(self._piece(node.inputs[0], own.inputs[0]), shapes[0])]
+        if node.op == "Tile":
+            return [
+                draft.add(
+                    "BroadcastTo", [self._piece(node.inputs[0], own.inputs[0]), draft.constant(shapes[0])], shapes[0]
+                )
+            ]
         if node.op == DRAW and own.outputs[0]:
             return [draft.reshape(self._drawn(node, own.outputs[0]), shapes[0])]
         inputs = [
