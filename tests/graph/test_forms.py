@@ -214,8 +214,20 @@ def _a_divisor_that_is_never_zero():
     )
 
 
+def _dropout_at_an_odd_length():
+    x = _given(3, 331, 4)
+    return tf.nn.dropout(tf.nn.softmax(tf.matmul(x, x, transpose_b=True)), rate=0.5, seed=1) @ x
+
+
 @pytest.mark.parametrize(
-    "build", [_masks_in_branches, _a_bias_from_another_loop, _a_sum_that_is_rounded, _a_divisor_that_is_never_zero]
+    "build",
+    [
+        _dropout_at_an_odd_length,
+        _masks_in_branches,
+        _a_bias_from_another_loop,
+        _a_sum_that_is_rounded,
+        _a_divisor_that_is_never_zero,
+    ],
 )
 def test_a_corner_gives_stocks_results_and_each_result_keeps_its_condition(build):
     with models.behaviour(1), tf.Graph().as_default() as graph:
@@ -230,6 +242,7 @@ def test_a_corner_gives_stocks_results_and_each_result_keeps_its_condition(build
         conditions, merges = Conditions(step.nodes), (node for node in step.nodes.values() if node.op == "Merge")
         assert all(conditions.of_tensor(node.inputs[-1]) for node in merges)
     assert forms.leanest.stages
+    assert largest(forms.leanest) <= 1 << 18
 
 
 def test_an_empty_batch_is_not_taken_for_the_only_size():

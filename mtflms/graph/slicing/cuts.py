@@ -78,7 +78,7 @@ def cutting(draft: Draft, node: Node, place: int, cut: Cut) -> Cutting | None:
         return None
     if label not in axes.summed and any(label not in term for term in axes.outputs):
         return None
-    if node.op == DRAW and (cut.outer > MOST_RUNS or cut.length * cut.inner % block_of(node.dtype("dtype"))):
+    if node.op == DRAW and cut.outer > MOST_RUNS:
         return None
     own = along(shapes[place], axis)
     wholes = [

@@ -109,16 +109,19 @@ class _Slice:
         first = draft.binary(
             "AddV2", draft.add("Slice", [signed, draft.constant([0]), draft.constant([2])], (2,)), skipped
         )
-        shape, runs = (self.size * cut.inner,), []
+        count, runs = self.size * cut.inner, []
         for run in range(cut.outer):
-            place = draft.binary("AddV2", first, draft.constant([run * cut.length * cut.inner // block, 0], tf.int64))
-            inputs = [
-                draft.constant(shape, node.dtype("Tshape")),
-                key,
-                draft.add("Bitcast", [place], (2,), tf.uint64, type=tf.uint64),
-            ]
-            runs.append(draft.like(node, [*inputs, algorithm], [shape]).output())
-        return draft.add("Pack", runs, (cut.outer, *shape)) if runs[1:] else runs[0]
+            before, lead = divmod(run * cut.length * cut.inner, block)  # A run may begin inside a block.
+            place = draft.binary("AddV2", first, draft.constant([before, 0], tf.int64))
+            shape = draft.constant([lead + count], node.dtype("Tshape"))
+            inputs = [shape, key, draft.add("Bitcast", [place], (2,), tf.uint64, type=tf.uint64), algorithm]
+            drawn = draft.like(node, inputs, [(lead + count,)]).output()
+            runs.append(
+                draft.add("Slice", [drawn, draft.constant([lead]), draft.constant([count])], (count,))
+                if lead
+                else drawn
+            )
+        return draft.add("Pack", runs, (cut.outer, count)) if runs[1:] else runs[0]
 
 
 class _Loop:
