@@ -13,6 +13,7 @@ FOUND_FAULTS = [
     (967, "session"),  # One with a known branch inside.
     (113, "rewrite"),  # The output of a sparse update on the host is read.
     (39, "keras"),  # A label's gradient is added to a copy of the logits'.
+    (102, "session"),  # The host does an update in a branch.
     (200, "rewrite"),  # Grappler folds an update whose ref a branch takes.
 ]
 RUNS = [*fuzz.runs_of(SEEDS, count=2), *FOUND_FAULTS]

@@ -44,6 +44,7 @@ def apply(step: Step, reading: Reading, edits: Edits, streamed: Streamed | None)
     """With state on the host, `edits` are those of `streamed.program`."""
     editor = Editor(step)
     _Rewriter(editor, move_state(editor, reading, streamed) if streamed else reading).apply(edits)
+    _keep_switches_on_host(editor)
     nodes, order = editor.nodes, pruned(editor.nodes, editor.nodes)
     conditions, gates = Conditions(order), {}
     for first, then, iteration in editor.edges:
@@ -58,6 +59,14 @@ def apply(step: Step, reading: Reading, edits: Edits, streamed: Streamed | None)
     final = {name: _without_xla(node, marks) for name, node in nodes.items()}
     variables = {name: nodes[name] for name in step.variables}
     return Applied(dataclasses.replace(step, variables=variables).with_nodes(final), editor.chains, editor.repeats)
+
+
+def _keep_switches_on_host(editor: Editor) -> None:
+    """TensorFlow moves a Switch to the device of its input, and that of a copy to the host is the card."""
+    for node in [node for node in editor.nodes.values() if node.op == "Switch" and node.device == host_of(node.device)]:
+        if editor.nodes[producer(node.inputs[0])].op == TO_HOST:
+            held = editor.add(identity(f"on_host/{node.name}", node.inputs[0], node.dtype(), node.device))
+            editor.set_input(node.name, 0, held.output())
 
 
 def _without_xla(node: Node, marks: Mapping[str, tf.AttrValue]) -> Node:
