@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 import mtflms
 from mtflms.graph.nodes import identity, producer, rewired
-from mtflms.graph.op_types import TO_CARD, TO_HOST
+from mtflms.graph.op_types import TO_CARD, TO_HOST, WRITES_OVER
 from mtflms.graph.passes import identity_n
 from mtflms.pipeline import proof
 from mtflms.planner.bound_check import BrokenPlanError
@@ -51,7 +51,14 @@ def _two_writers():
     return [weight.assign_add(tf.fill([1024, 512], tf.reduce_sum(own))).op for own in products[:2]] + products[2:]
 
 
+def _with_an_average():
+    update, loss = models.mlp()
+    average = tf.get_variable("average", [64, 64], use_resource=True)
+    return [update, loss, average.assign(0.9 * average + loss, read_value=False)]
+
+
 STEPS = {
+    "assigns": (_with_an_average, mtflms.SwapConfig("12MiB")),
     "swaps": (models.mlp, mtflms.SwapConfig("10MiB", recompute=False, offload_state=False)),
     "repeats": (models.mlp, mtflms.SwapConfig("12MiB", link_bandwidth="10MB/s", offload_state=False)),
     "branch": (functools.partial(models.mlp, middle=_branch), mtflms.SwapConfig("12MiB")),
@@ -189,6 +196,11 @@ def writers_that_overlap(nodes, repeats):
     return _without_edges(nodes, lambda first, then: first.op == "Assign" and then.op == "Identity")
 
 
+def only_a_part_is_assigned(nodes, repeats):
+    assign = _first(nodes, lambda node: node.op == WRITES_OVER)
+    return nodes | {assign.name: assign.with_attrs(ellipsis_mask=0)}
+
+
 # Each fault, the step that it is planted in, and what the check must say.
 FAULTS = {
     dropped_update: ("swaps", "would compute something else"),
@@ -210,6 +222,7 @@ FAULTS = {
     update_that_is_not_stored: ("state", "would not be stored"),
     stored_before_the_update: ("state", "would not be done"),
     stored_in_another_variable: ("state", "would assign a value"),
+    only_a_part_is_assigned: ("assigns", "a value that the step does not have"),
     writers_that_overlap: ("writers", "might undo"),
 }
 BY_NAME = {fault.__name__: fault for fault in FAULTS}
