@@ -15,8 +15,12 @@ from mtflms.graph.read.reader import Context
 from mtflms.graph.slicing.transients import extent
 from mtflms.pipeline import proof
 from mtflms.pipeline.reading import Read, Stage
+from mtflms.planner import fit
+from mtflms.planner.costs import ASSUMED_ROOFLINE
+from mtflms.planner.program import Program
 
 _SLICE_SHARES = (1 / 16, 1 / 64)  # Of the budget. A slice's backward pass holds several, and what it adds to.
+_WORTH_CHANGING = 1.03
 _STRETCH_SHARE = 1 / 4
 
 Pass = Callable[[Shaped, Callable[[Shaped], Draft]], Shaped]
@@ -57,7 +61,11 @@ class Forms:
         return self._read(self._after(self._simple, _AFTER_SLICING))
 
     def usual(self, budget_bytes: int) -> Iterator[Read]:
-        """Those that may be the fastest."""
+        """Those that may be the fastest. A step that fits stays as it is if there is little to gain."""
+        stock = self.stock.program
+        is_roomy = fit.fits_in_any_order(stock, dict.fromkeys(stock.used_cards, budget_bytes))
+        if is_roomy and _seconds(stock) < _WORTH_CHANGING * _seconds(self.whole.program):
+            yield self.stock
         yield self.whole
         for elements in (int(share * budget_bytes) // tf.float32.size for share in _SLICE_SHARES):
             if elements > self._least_elements and (form := self._sliced(elements)):
@@ -137,6 +145,10 @@ class Forms:
         read, needs_a_plan = Read.of(context), needs_a_plan or self._first.step is not self.stock.context.step
         read.reading.program = dataclasses.replace(read.program, needs_a_plan=needs_a_plan)
         return self.stock._replace(context=read.context, reading=read.reading, stages=stages, stock=self.stock.program)
+
+
+def _seconds(program: Program) -> float:
+    return sum(trips * ASSUMED_ROOFLINE.seconds(op.work) for _, op, trips in program.all_ops())
 
 
 def _slices(elements: int, shaped: Shaped, drafted: Callable[[Shaped], Draft]) -> Shaped:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -94,7 +95,7 @@ class Built:
         budget_bytes = planning.budget_bytes(self._question.preparation.cards[0], self._swap)
         program = forms.whole.program
         has_room = all(_SPARE * planning.stock_bytes(program, card) <= budget_bytes for card in program.used_cards)
-        usual = [forms.whole] if has_room else list(forms.usual(budget_bytes))
+        usual = list(itertools.islice(forms.usual(budget_bytes), 1 if has_room else None))
         is_tight = not has_room and _ROOMY * smaller.largest_op_bytes(usual[-1].program) > budget_bytes
         spare = list(forms.spare(budget_bytes)) if is_tight else [forms.leanest] * with_leanest
         outlines = {read.program: Outline.of(read) for read in (*usual, *spare)}

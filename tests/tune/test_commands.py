@@ -68,7 +68,7 @@ def _run_all():
     smallest = runs["large"].json["smallest_card_bytes"] // MIB
     runs["smallest"] = mtflms(*LM, "--model_dir=smallest", cards_mib=[smallest])
     runs["speed"] = mtflms("tune", f"--card={smallest}MiB", "--link=100MB/s", "--out=tuned.gin", *LM)
-    flags = ("--json", f"--card={smallest // 2}MiB", "--host=4MiB", "--link=1GB/s")
+    flags = ("--json", f"--card={smallest}MiB", "--host=4MiB", "--link=1GB/s")
     runs["host"] = mtflms("plan", *flags, *LM[:-1], "--gin_file=tuned.gin")
     flags = ("--json", "--measure", "--batch=2", "--length=64")
     runs["mesh"] = mtflms("tune", *flags, *LM, cards_mib=[60, 60], link_mbps=100)
@@ -119,7 +119,7 @@ def test_a_named_model_on_a_named_card(runs, folder):
         "Tesla T4",
         "batch 2, length 64 + 16",
         "variables",
-        "slowdown         1.00x",
+        "slowdown         0.",  # It has no one-hot matrices.
         "smallest card",
     ):
         assert words in done.stdout
@@ -149,7 +149,7 @@ def test_a_host_that_is_too_small_exits_4(runs):
     assert (runs["host"].status, answer["fits"]) == (4, False)
     assert f"--host {-(-answer['host_bytes'] // MIB)}MiB" in runs["host"].stderr
     assert answer["report"]["devices"][0]["timing"]["to_host_bytes_per_second"] == 1e9
-    assert answer["slowdown"] > answer["lower_bound"] > 1
+    assert answer["slowdown"] > answer["lower_bound"] > 0
 
 
 def test_a_smaller_microbatch_beats_a_slow_link_and_the_file_gives_it_to_the_next_command(runs):
