@@ -119,7 +119,7 @@ def test_a_named_model_on_a_named_card(runs, folder):
         "Tesla T4",
         "batch 2, length 64 + 16",
         "variables",
-        "slowdown         0.",  # It has no one-hot matrices.
+        "slowdown         1.00x",
         "smallest card",
     ):
         assert words in done.stdout
