@@ -160,7 +160,7 @@ class Question:
             raise
         if stuck := _cannot_stream(read.reading.program, self.on_host or frozenset()):
             read = reading.read(self.preparation.on_host(step, stuck), known, cards, swap, limits, self.is_hopeful)
-        reading.require_input_shapes(self.step, read.context, known, self.model.features)
+        reading.require_input_shapes(self.step, read.context, self.shapes(swap), self.model.features)
         reading.require_in_sight(self.step, read.context)
         read = read.with_copying(self.copying)
         counted = {name: int(self.growth * elements) for name, elements in self.measured.items()}
