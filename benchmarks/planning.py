@@ -84,12 +84,12 @@ def plan_fits() -> Iterator[list[str]]:
     yield ["configuration", "stock needs", "`plan`'s smallest card", "trains there", "its peak there", "on 10% less"]
     for name, (cards, command) in _configurations().items():
         answer = mtflms("plan", "--json", *command, cards_mib=[8192] * cards).json
-        smallest = answer["smallest_card_bytes"] // MIB
+        smallest = answer["smallest_card_bytes"] / MIB
         (there, peak_bytes), (less, _) = (_trains(command, [mib] * cards) for mib in (smallest, 0.9 * smallest))
         yield [
             name,
             f"{answer['stock_bytes'] / MIB:,.0f}",
-            str(smallest),
+            f"{smallest:g}",
             there,
             f"{peak_bytes / MIB / smallest:.0%}",
             less,

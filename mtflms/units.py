@@ -66,6 +66,12 @@ def format_size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def rounded_up(size_bytes: float) -> int:
+    """To whole MiB, or to quarters where a whole one would be much of it."""
+    unit = MIB // 4 if MIB < size_bytes < 16 * MIB else MIB
+    return math.ceil(size_bytes / unit) * unit
+
+
 def size_to_paste(size_bytes: float) -> str:
     """Returns a size that `parse_size` reads back as no less than `size_bytes`."""
-    return f"{math.ceil(size_bytes / MIB)}MiB"
+    return f"{rounded_up(size_bytes) / MIB:.12g}MiB"

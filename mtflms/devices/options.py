@@ -9,7 +9,7 @@ from tensorflow.python.eager import context
 
 from mtflms.planner.nursery import UNSPLIT_SHARE
 
-_FOLDED_BYTES = 4096
+_FOLDED_BYTES = 256  # A plan may count on the place of anything larger.
 
 
 class OwnGraph(tf.Graph):

@@ -18,7 +18,7 @@ from mtflms.planner.estimates import stock_profile
 from mtflms.planner.planner import NoRoomError
 from mtflms.planner.program import HOST, Program
 from mtflms.planner.search import Room
-from mtflms.units import MIB
+from mtflms.units import rounded_up
 
 Action = Literal["rewritten", "ordered", "left_alone", "disabled", "not_planned"]
 
@@ -152,7 +152,7 @@ def _for_another_run(
 
 def _with_early_places(program: Program, hardware: Hardware, swap: SwapConfig, least_bytes: int) -> int:
     """The first budget from `least_bytes` on that is found to work. Each puts other variables on the card."""
-    budget, as_stock = _whole_mib(least_bytes), _as_stock(program, hardware)
+    budget, as_stock = rounded_up(least_bytes), _as_stock(program, hardware)
     while True:
         on_host = early_places.on_host(program, budget)
         if not on_host and as_stock <= budget:
@@ -162,7 +162,7 @@ def _with_early_places(program: Program, hardware: Hardware, swap: SwapConfig, l
         )
         if not lacking:
             return budget
-        budget = _whole_mib(budget + lacking) if on_host else min(as_stock, _whole_mib(budget + lacking))
+        budget = rounded_up(budget + lacking) if on_host else min(as_stock, rounded_up(budget + lacking))
 
 
 def _rooms(hardware: Hardware, swap: SwapConfig, budget_bytes: int) -> dict[int, Room]:
@@ -172,8 +172,4 @@ def _rooms(hardware: Hardware, swap: SwapConfig, budget_bytes: int) -> dict[int,
 def _as_stock(program: Program, hardware: Hardware) -> int:
     if program.needs_a_plan:
         return sys.maxsize
-    return _whole_mib(max(stock_bytes(program, card) for card in hardware.cards))
-
-
-def _whole_mib(size_bytes: int) -> int:
-    return -(-size_bytes // MIB) * MIB
+    return rounded_up(max(stock_bytes(program, card) for card in hardware.cards))

@@ -64,8 +64,10 @@ def peak_bytes(program: Program, chains: Chains, card: int) -> int:
         if extra:
             change[first_tick[index]] += extra
             change[last_tick[index] + 1] -= extra
-    for index in tick:  # A load is no other tensor's memory, so its last reader surely writes over it.
-        loads = [own for own in program.overwritten_by(ops[index]) if ops[tensors[own].op].type == LOAD]
+    # A load is no other tensor's memory, so its last reader surely writes over it. If what a loop carries is, then
+    # the Program around it counts that.
+    for index in tick:
+        loads = [own for own in program.overwritten_by(ops[index]) if ops[tensors[own].op].type in (LOAD, "Argument")]
         for buffer in [own for own in loads if freed[own] == tick[index] and users[own] == 1][:1]:
             freed[buffer] -= 1
     spans = [

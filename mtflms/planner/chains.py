@@ -26,7 +26,7 @@ from mtflms.planner import nursery
 from mtflms.planner.costs import Roofline
 from mtflms.planner.order import Order
 from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program
-from mtflms.planner.timeline import Step, Timeline, activation_peak
+from mtflms.planner.timeline import Body, Step, Timeline, activation_peak
 
 _BRANCHING = ("Switch", "_SwitchN", "Merge")
 _SAME_PACE = 0.01  # The share of its step by which a card may be behind another.
@@ -97,7 +97,12 @@ class _Card:
 
     def __init__(self, program: Program, order: Order, card: int, capacity: int, roofline: Roofline) -> None:
         self.program, self.order, self.card = program, order, card
-        values = {index: tensor.bytes for index, tensor in program.buffers_on(card) if tensor.role == "value"}
+        read = {*program.results, *(tensor for op in program.ops for tensor in op.inputs)}
+        values = {  # Nothing is received for readers that have moved to the host.
+            index: tensor.bytes
+            for index, tensor in program.buffers_on(card)
+            if tensor.role == "value" and (index in read or program.ops[tensor.op].type != RECEIVE)
+        }
         small_limit = nursery.small_limit(capacity)
         self.size = {index: size for index, size in values.items() if size > small_limit}
         self.small = {index: size for index, size in values.items() if size <= small_limit}
@@ -297,7 +302,7 @@ class _Card:
                     overwrites=tuple([own for own in program.overwritten_by(op) if own in self.size]),
                     scratch=op.scratch,
                     takes_scratch_first=op.type == "Einsum",
-                    is_loop=op.loop is not None,
+                    body=op.loop and Body(op.loop.trips),
                     is_familiar=op.is_familiar if makes else op.type != "AssignVariableOp",  # It moves its variable.
                     host_idle=seconds - on_host,
                     card_idle=seconds - on_card,

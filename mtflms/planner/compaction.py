@@ -3,7 +3,8 @@
 Note [Compaction]: wherever an allocator puts a block, it ends no higher than the highest block before it, plus its own
 size. So each buffer has a known ceiling. An op's requests are safe if they all fit above the highest ceiling, or if the
 free bytes are too many to be cut into holes that are all too small. Until one of the two holds, buffers go to the host,
-the highest first. At worst the op's own inputs go too, and come back side by side onto an empty card.
+the highest first. At worst the op's own inputs go too, and come back side by side onto an empty card. A loop
+asks for one piece, in which its body has a proof of its own.
 
 None of this depends on timing, on the order of a kernel's requests or on the branch that is taken, and it holds for
 any smaller batch.
@@ -52,6 +53,10 @@ def compacted(timeline: Timeline, card_bytes: int, unsplit_bytes: int) -> Schedu
     return None
 
 
+def _workspace_bytes(step: Step) -> int:
+    return step.body.peak_bytes if step.body else step.workspace_bytes
+
+
 class _Way(NamedTuple):
     """How a step is made safe: what leaves the card first, and the loaded input that its output is written over."""
 
@@ -88,9 +93,13 @@ class _Walk:
             loaded = [buffer for buffer in step.reads if buffer not in self.ceiling and buffer not in step.arrives]
             self.loads += [Load(buffer, position, position) for buffer in loaded]
             self.ceiling.update(dict.fromkeys((*loaded, *step.arrives, *step.makes), way.ceiling))
-            self.ceiling.update(dict.fromkeys([*self._untimed(step), *step.makes * step.is_loop], math.inf))
+            self.ceiling.update(dict.fromkeys(self._untimed(step), math.inf))
             self.ceiling.pop(way.overwritten, None)
-            in_use = sum(map(self.size.__getitem__, self.ceiling)) + step.workspace_bytes
+            in_use = sum(map(self.size.__getitem__, self.ceiling)) + _workspace_bytes(step)
+            if step.body:  # Its outputs are the body's, or else they are its inputs still.
+                in_use -= sum(map(self.size.__getitem__, step.makes))
+                places = {own.output: self.ceiling.get(own.source) for own in step.body.carries if own.is_settled}
+                self.ceiling.update({buffer: places.get(buffer) or math.inf for buffer in step.makes})
             self.usage.append(self.timeline.fixed_bytes + in_use)
             for buffer in dying[position]:
                 if self.sends.get((buffer, self.made.get(buffer, NONE))) != NONE:  # One that is stored has to wait.
@@ -129,8 +138,9 @@ class _Walk:
         coming = [buffer for buffer in dict.fromkeys(step.reads + step.arrives) if buffer not in staying]
         # Only of a fresh copy is it sure that nothing else holds it.
         overwritten = next((own for own in step.overwrites if own in coming and own not in step.arrives), NONE)
-        requests = [*(size[buffer] for buffer in (*coming, *step.makes[overwritten != NONE :])), *step.scratch]
-        rest = step.workspace_bytes - sum(step.scratch)
+        made = () if step.body else step.makes[overwritten != NONE :]
+        requests = [*(size[buffer] for buffer in (*coming, *made)), *step.scratch]
+        rest = _workspace_bytes(step) - sum(step.scratch)
         asked = sum(requests) + rest
         ceiling = max(staying.values(), default=0) + asked + min(max(requests, default=0), self.unsplit_bytes)
         taken = sum(own + min(own, self.unsplit_bytes) for own in (*map(size.__getitem__, staying), *requests))

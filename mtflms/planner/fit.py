@@ -16,6 +16,7 @@ from mtflms.planner.program import HOST, NONE, Program
 from mtflms.planner.search import Room
 from mtflms.planner.state import Piece, large_tables, movable_state
 from mtflms.planner.streaming import Streamed, stream
+from mtflms.units import rounded_up
 
 # For what no Program shows: small summaries, and the scratch space of a card's libraries.
 MARGIN_SHARE = 0.02
@@ -259,7 +260,7 @@ def _smallest_budget(
     """What counts as a small buffer depends on the budget, so the answer is tried before it is given."""
     budget = 0
     while error.needed_bytes > int(budget * (1 - margin_share)):
-        budget = math.ceil(error.needed_bytes / (1 - margin_share) / (1 << 20) + 1e-6) << 20
+        budget = rounded_up(error.needed_bytes / (1 - margin_share) + 1)
         rooms = _within({c: dataclasses.replace(room, card_bytes=budget) for c, room in budgets.items()}, margin_share)
         planner = Planner(program, rooms)
         error = max((planner.least(card) for card in rooms), key=lambda least: least.needed_bytes)

@@ -3,39 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from mtflms.planner import allocator, collectives, compaction, nursery
+from mtflms.planner import carried, collectives, nursery
+from mtflms.planner.card_planner import CardPlan, CardPlanner
 from mtflms.planner.chains import build_timelines
 from mtflms.planner.edits import Edits, make_edits
 from mtflms.planner.order import Order, choose_order
 from mtflms.planner.program import NONE, Program, Tensor
-from mtflms.planner.search import Room, best_schedule, leanest_schedule
-from mtflms.planner.simulate import Simulation, host_peak_bytes, simulate
-from mtflms.planner.swaps import Gaps, Schedule
+from mtflms.planner.search import Room
+from mtflms.planner.simulate import host_peak_bytes
+from mtflms.planner.swaps import Gaps
 from mtflms.planner.timeline import Timeline
 
 _CRAMPED, _ROOMY = 2.0, 2.5  # The room beside the variables, in times what the largest op needs.
 _DIRECT = 1.5  # Cards with this many times the least room copy directly to one another.
 _DEAR_PROOF = 1.3  # If a proof takes this many times the card that a replay does, the replay has to do.
-
-
-@dataclass(frozen=True)
-class CardPlan:
-    """`stock` is the ordered step with nothing moved and nothing repeated."""
-
-    room: Room
-    stock: Timeline
-    schedule: Schedule
-    simulation: Simulation
-
-    @property
-    def peak_bytes(self) -> int:
-        """With the holes that a proof allows for."""
-        return max(int(self.schedule.usage.max()), self.schedule.proven_bytes)
 
 
 class Traffic(NamedTuple):
@@ -117,13 +103,20 @@ class Planner:
             {card: room.costs.roofline for card, room in rooms.items()},
             by_way_of_host=self._is_twin,
         )
+        settled = carried.settled_paths(program)
         self.loops: dict[int, Planner] = {
-            index: Planner(op.loop.body, rooms, True, direct and direct.loops[index])
+            index: Planner(carried.without(op.loop.body, settled[index]), rooms, True, direct and direct.loops[index])
             for index, op in enumerate(program.ops)
             if op.loop
         }
         if not is_body:
             self.timelines = {card: self._with_nursery(card) for card in rooms}
+        self._cards: dict[int, CardPlanner] = {
+            card: CardPlanner(
+                program, timeline, rooms[card], {i: own._cards[card] for i, own in self.loops.items()}, settled
+            )
+            for card, timeline in self.timelines.items()
+        }
 
     @cached_property
     def _tightest(self) -> Planner:
@@ -157,26 +150,18 @@ class Planner:
         return replayed if _DEAR_PROOF * replayed.needed_bytes < proven.needed_bytes else proven
 
     def _least(self, card: int, is_proven: bool) -> NoRoomError:
-        room, program = self.rooms[card], self.program
-        inner = {index: planner._least(card, is_proven) for index, planner in self.loops.items()}
-        timeline = self._with_loops(card, {index: (least.needed_bytes, 0.0) for index, least in inner.items()})
-        if is_proven:
-            capacity, usage = compaction.needs(timeline, room.unsplit_bytes)
-            needed = int(capacity.max())
-        else:
-            leanest = leanest_schedule(timeline, room.costs)
-            usage, needed = leanest.usage, allocator.needed_bytes(leanest, room.unsplit_bytes)
+        program, (needed, usage, timeline) = self.program, self._cards[card].least(is_proven)
         step, peak = timeline.steps[int(usage.argmax())], int(usage.max())
         error = NoRoomError(card, needed, "the step's inputs and results")
-        if step.op in inner:
-            error = inner[step.op]
+        if step.op in self.loops:
+            error = self.loops[step.op]._least(card, is_proven)
         elif step.op != NONE:
             op, followed = program.ops[step.op], step.reads + step.makes
             tensors = (own for own in dict.fromkeys(op.inputs + op.outputs) if program.buffer_of[own] in followed)
             error = NoRoomError(card, needed, op.name, op.type, tuple(program.tensors[own] for own in tensors))
             op_bytes = step.workspace_bytes + sum(timeline.size[buffer] for buffer in followed)
             error.op_bytes = min(op_bytes, peak - timeline.fixed_bytes)
-        resident, scattered = program.resident_bytes(card), needed - peak + error.scattered_bytes
+        resident, scattered = program.resident_bytes(card), needed - peak + is_proven * error.scattered_bytes
         held = max(0, needed - resident - error.op_bytes - scattered)
         return dataclasses.replace(
             error, needed_bytes=needed, resident_bytes=resident, held_bytes=held, scattered_bytes=scattered
@@ -188,27 +173,18 @@ class Planner:
         if short := next((least for least, room in tight if least.needed_bytes > room.card_bytes), None):
             raise short
         is_direct = len(rooms) < 2 or all(self._may_be_direct(least, room) for least, room in tight)
-        return (self if is_direct else self._tightest)._plan(rooms)
+        planner = self if is_direct else self._tightest
+        return planner._plan_of({card: planner._cards[card].plan(room) for card, room in rooms.items()})
 
     def _may_be_direct(self, least: NoRoomError, room: Room) -> bool:
         free_bytes = room.card_bytes - least.resident_bytes
         is_wide = _DIRECT * (least.needed_bytes - least.resident_bytes) <= free_bytes
         return is_wide and self._least(least.card, is_proven=False).needed_bytes <= room.card_bytes
 
-    def _plan(self, rooms: Mapping[int, Room]) -> Plan:
-        inner = {card: dict(self._rooms_in_loops(card, room)) for card, room in rooms.items()}
+    def _plan_of(self, cards: Mapping[int, CardPlan]) -> Plan:
         loops = {
-            index: planner._plan({card: inner[card][index] for card in rooms}) for index, planner in self.loops.items()
+            i: own._plan_of({card: plan.bodies[i] for card, plan in cards.items()}) for i, own in self.loops.items()
         }
-        cards = {}
-        for card, room in rooms.items():
-            bodies = {index: plan.cards[card] for index, plan in loops.items()}
-            timeline = self._with_loops(card, {i: (b.peak_bytes, b.simulation.seconds) for i, b in bodies.items()})
-            stock = self._with_loops(
-                card, {i: (int(Gaps(b.stock).usage.max()), b.stock.seconds) for i, b in bodies.items()}
-            )
-            schedule = best_schedule(timeline, room)
-            cards[card] = CardPlan(room, stock, schedule, simulate(schedule, room.costs))
         return Plan(self.program, self.order, cards, loops)
 
     def is_cramped(self, rooms: Mapping[int, Room]) -> bool:
@@ -223,43 +199,3 @@ class Planner:
         timeline = self.timelines[card]
         moving_bytes = Gaps(timeline).least_usage.max() - timeline.fixed_bytes
         return (room.card_bytes - timeline.fixed_bytes) / max(1, moving_bytes)
-
-    @cached_property
-    def _own_bytes(self) -> dict[int, dict[int, int]]:
-        """By card and loop, the bytes that its body counts too: its outputs, and the inputs that it takes over."""
-        program, found = self.program, dict[int, dict[int, int]]()
-        for card, timeline in self.timelines.items():
-            found[card], later = {}, set[int]()
-            for step in reversed(timeline.steps):
-                later.update(step.holds)
-                if step.op in self.loops and (loop := (op := program.ops[step.op]).loop):
-                    given = [program.buffer_of[tensor] for tensor in op.inputs]
-                    kept = {buffer for at, buffer in enumerate(given) if at not in loop.carried}
-                    taken = {given[at] for at in loop.carried} - kept - later
-                    found[card][step.op] = sum(timeline.size.get(buffer, 0) for buffer in (*taken, *op.outputs))
-                later.update(step.reads)
-        return found
-
-    def _with_loops(self, card: int, bodies: Mapping[int, tuple[int, float]]) -> Timeline:
-        """The card's Timeline, given the peak and the seconds of one iteration of each loop."""
-        timeline = self.timelines[card]
-        steps = list(timeline.steps)
-        for position, step in enumerate(steps if bodies else ()):
-            if step.op in bodies and (loop := self.program.ops[step.op].loop):
-                peak_bytes, seconds = bodies[step.op]
-                extra = max(0, peak_bytes - self._own_bytes[card][step.op])
-                steps[position] = step._replace(workspace_bytes=extra, seconds=step.seconds + loop.trips * seconds)
-        return dataclasses.replace(timeline, steps=steps)
-
-    def _rooms_in_loops(self, card: int, room: Room) -> Iterator[tuple[int, Room]]:
-        """A loop runs many times, so it gets all the room that moving the rest can make."""
-        timeline = self.timelines[card]
-        positions = {step.op: at for at, step in enumerate(timeline.steps) if step.op in self.loops}
-        yield from ((loop, room) for loop in self.loops if loop not in positions)
-        if not positions:
-            return
-        usage, proven = Gaps(timeline).least_usage, compaction.needs(timeline, room.unsplit_bytes).capacity
-        for loop, at in positions.items():
-            most, holes = room.card_bytes + self._own_bytes[card][loop] - int(usage[at]), int(proven[at] - usage[at])
-            least = min(self.loops[loop]._least(card, own).needed_bytes for own in (True, False)) if holes > 0 else 0
-            yield loop, room.with_bytes(min(most, max(least, most - max(0, holes))))

@@ -57,14 +57,23 @@ class Tensor(NamedTuple):
     turn: int = 0  # For a variable, how many were made before it.
 
 
+class Path(NamedTuple):
+    """Where one thing that a loop carries is: among its inputs, its body's results, and its outputs if at all."""
+
+    input: int
+    result: int
+    output: int
+
+
 class Loop(NamedTuple):
     """A loop's body, for one iteration. The loop takes over its `carried` inputs, and makes its outputs from them."""
 
     body: Program
     trips: int
     carried: tuple[int, ...]
-    accumulators: tuple[tuple[int, int, int], ...] = ()  # For each carried sum: its input, body result and output.
+    accumulators: tuple[Path, ...] = ()  # The paths that are sums.
     at_once: int = 1  # How many iterations may overlap without a plan.
+    paths: tuple[Path, ...] = ()
 
 
 class Op(NamedTuple):

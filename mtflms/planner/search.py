@@ -26,7 +26,7 @@ _COARSE_PRICES = 7
 _REFINEMENTS, _MORE_REFINEMENTS = 3, 5
 _WORTH_MORE_SEARCH = 1.03
 _MORE_SEARCH_STEPS = 15_000  # In all further sweeps together.
-_REPAIRS = 10
+_REPAIRS, _LOOP_REPAIRS = 10, 2  # A loop that fails with all else out of its way needs another body.
 _WIDENINGS, _WIDENING = 6, 1.5
 _REPAIRED_CANDIDATES = 12
 _SAFER_HEADROOM, _LESS_HEADROOM, _NO_HEADROOM = (2.5, 2.0), (1.0, 0.6), 0.0
@@ -83,20 +83,24 @@ def leanest_schedule(timeline: Timeline, costs: Costs) -> Schedule:
     return schedule_swaps(gaps, gaps.least_usage, costs)
 
 
-def best_schedule(timeline: Timeline, room: Room) -> Schedule:
-    """A compacted or the leanest Schedule must fit the card. If none fits the host, this needs the least of it."""
+def best_schedule(timeline: Timeline, room: Room) -> Schedule | None:
+    """None unless one has a proof or passes the replay. If none fits the host, this needs the least of it."""
     gaps, free_bytes = Gaps(timeline), room.card_bytes - timeline.fixed_bytes
     moving_bytes = gaps.least_usage.max() - timeline.fixed_bytes
     if room.is_unsure and moving_bytes <= free_bytes:
         return leanest_schedule(timeline, room.costs)
     tight = _TIGHT_IF_IRREGULAR if timeline.is_irregular else _TIGHT
-    is_tight = free_bytes < tight * moving_bytes and not any(step.is_loop for step in timeline.steps)
-    ways = [
-        lambda: _replayed(gaps, room) if moving_bytes <= free_bytes else None,
-        lambda: compaction.compacted(timeline, room.card_bytes, room.unsplit_bytes),
-    ]
-    found = (way() for way in (reversed(ways) if is_tight else ways))
-    return next(filter(None, found), None) or leanest_schedule(timeline, room.costs)
+    has_loops = any(step.body for step in timeline.steps)
+
+    def compacted() -> Schedule | None:
+        """The bodies of its loops may have no proof."""
+        own = compaction.compacted(timeline, room.card_bytes, room.unsplit_bytes)
+        fails = own and has_loops and allocator.failed_requests(own, room.card_bytes, room.allocator_settings)
+        return None if fails else own
+
+    ways = [lambda: _replayed(gaps, room) if moving_bytes <= free_bytes else None, compacted]
+    is_tight = free_bytes < tight * moving_bytes and not has_loops
+    return next(filter(None, (way() for way in (reversed(ways) if is_tight else ways))), None)
 
 
 def _replayed(gaps: Gaps, room: Room) -> Schedule | None:
@@ -212,6 +216,10 @@ def _repaired(candidate: _Candidate, room: Room) -> _Candidate | None:
         failed = allocator.failed_requests(schedule, room.card_bytes, room.allocator_settings)
         if not failed:
             return candidate if attempt == 1 else _scored(gaps, schedule, room, candidate.requests)
+        if any(gaps.timeline.steps[at].body and schedule.usage[at] == gaps.least_usage[at] for at in failed) and (
+            attempt > _LOOP_REPAIRS
+        ):
+            break
         for position, size_bytes in failed.items():
             before = slice(max(0, position - 8 * attempt**2), position + 1)
             capacity[before] = np.minimum(capacity[before], schedule.usage[position] - attempt * size_bytes // 2)

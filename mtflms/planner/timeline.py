@@ -5,11 +5,34 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from mtflms.planner.nursery import Nursery
+
+if TYPE_CHECKING:
+    from mtflms.planner.swaps import Schedule
+
+
+class Carry(NamedTuple):
+    """The buffers of one thing that a loop carries, outside and in its body. `source` is NONE unless it is given up."""
+
+    source: int
+    argument: int
+    result: int
+    output: int
+    is_settled: bool = False  # See `carried`.
+
+
+class Body(NamedTuple):
+    """What a loop's step does. So many `shared_bytes` of the step's own buffers count towards the body's peak."""
+
+    trips: int
+    carries: tuple[Carry, ...] = ()
+    shared_bytes: int = 0
+    peak_bytes: int = 0
+    schedule: Schedule | None = None
 
 
 class Step(NamedTuple):
@@ -31,7 +54,7 @@ class Step(NamedTuple):
     overwrites: tuple[int, ...] = ()  # Its output takes the place of the first of these that nothing else holds.
     scratch: tuple[int, ...] = ()  # The pieces of the workspace.
     takes_scratch_first: bool = False
-    is_loop: bool = False
+    body: Body | None = None
     is_familiar: bool = True
     waits: tuple[int, ...] = ()  # Ops of other cards. See Note [Receives].
     host_idle: float = 0.0  # The part of its seconds that the host does not need. See Note [Two clocks].
@@ -72,7 +95,7 @@ class Timeline:
     @cached_property
     def is_replayed_exactly(self) -> bool:
         """Whether its requests come in one order, with no branch, loop, other card or strange kernel to change it."""
-        is_plain = all(step.is_familiar and not (step.is_loop or step.waits) for step in self.steps)
+        is_plain = all(step.is_familiar and not (step.body or step.waits) for step in self.steps)
         return is_plain and not (self.is_irregular or self.gated)
 
     @cached_property

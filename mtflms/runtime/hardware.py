@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mtflms.config import SwapConfig
@@ -78,11 +78,24 @@ def for_a_step(
         cards,
         functools.cache(lambda: costs(form)),
         host_room_bytes,
-        question.margin_share,
+        question.margin_share - question.has_usual_margin * used_margin_share(cards, swap),
         not question.measured and form.has_unsized_products,
         unsplit_bytes,
         question.job.find_step is not None,
     )
+
+
+def used_margin_share(cards: Mapping[int, Card], swap: SwapConfig | None) -> float:
+    """What earlier runs have left on the cards, if it is little enough to be what the margin was kept for."""
+    kept = min(
+        (
+            planning.budget_bytes(card, swap) / planning.budget_bytes(card._replace(taken_bytes=0), swap)
+            for card in cards.values()
+        ),
+        default=1,
+    )
+    share = (1 - fit.MARGIN_SHARE) * (1 / kept - 1)
+    return share if share < fit.MARGIN_SHARE else 0.0
 
 
 def variable_bytes(program: Program, card: int, on_host: Collection[str] = ()) -> int:

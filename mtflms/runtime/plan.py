@@ -76,6 +76,7 @@ class Question:
         is_hopeful: Whether what depends on the data counts as small until it is measured, and not as large as can be.
         more_margin: The share of the budget to leave for others who keep taking more of the card.
         has_usual_margin: Whether it does without that, and without the wider margin that its Job has come to ask for.
+            What earlier runs have left on the card then counts as part of the margin.
         copying: As in a Context.
         costs: Those of its cards, if they have just been measured.
         may_copy: Whether anything but stock's own graph can run.
@@ -261,7 +262,8 @@ def make_plan(question: Question) -> Plan:
             assert swap is not None
             if question.measured and question.growth > 1:
                 return make_plan(dataclasses.replace(question, growth=1))
-            if question.margin_share > fit.MARGIN_SHARE:
+            is_wider = question.margin_share > fit.MARGIN_SHARE or machine.used_margin_share(hardware.cards, swap)
+            if is_wider and not question.has_usual_margin:
                 return make_plan(dataclasses.replace(question, has_usual_margin=True))
             if _may_hope(question, read, hardware, swap):
                 return make_plan(dataclasses.replace(question, is_hopeful=True))

@@ -33,7 +33,7 @@ SHAPES = {
     "long-narrow": {"layers": 1, "batch": 1},
 }
 _SHAPES_SHARE = 0.27
-_PROGRAMS_IN_A_PROCESS = 28
+_PROGRAMS_IN_A_PROCESS = 15  # Each may need a card of another size.
 _CHILD = """
     import json, pathlib, sys
     from tests.generated import stress
@@ -52,7 +52,7 @@ def _smallest_mib(plan):
     try:
         plan("1MiB")
     except mtflms.DoesNotFitError as error:
-        return int(re.search(r"budget='(\d+)MiB'", str(error))[1])
+        return float(re.search(r"budget='([\d.]+)MiB'", str(error))[1])
     return 1
 
 
@@ -65,7 +65,7 @@ def _shape_runs(name, count, room):
 
     workload = workloads.NAMED[name.split()[0]].but(**SHAPES[name])
     graph, (train_op, loss, *starts) = trial.Trial(workload, None).build()
-    mib = int(room * _smallest_mib(lambda budget: mtflms.rewrite([train_op, loss], mtflms.SwapConfig(budget))))
+    mib = room * _smallest_mib(lambda budget: mtflms.rewrite([train_op, loss], mtflms.SwapConfig(budget)))
     config = trial.cards_of(mib, workload.cards).config()
 
     def run(number):
@@ -106,7 +106,7 @@ def _program_run(seed, room):
                 program.train(session)
 
     with tf.Graph().as_default():
-        mib = int(room * _smallest_mib(lambda budget: planned(budget, trial.cards_of(512).config())))
+        mib = room * _smallest_mib(lambda budget: planned(budget, trial.cards_of(512).config()))
     return [(f"program {seed}", mib, run)]
 
 

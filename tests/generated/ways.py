@@ -58,11 +58,11 @@ class Budget:
             try:
                 return fits()
             except mtflms.DoesNotFitError as error:
-                smallest = re.search(r"budget='(\d+)MiB'", str(error))
-                if not smallest or not self.bytes < min(int(smallest[1]) * MIB, self._stock_bytes):
+                smallest = re.search(r"budget='([\d.]+)MiB'", str(error))
+                if not smallest or not self.bytes < min(float(smallest[1]) * MIB, self._stock_bytes):
                     raise
-                self.bytes, self.refusal = int(min(int(smallest[1]) * self._recipe.room, _MOST_MIB) * MIB), str(error)
-                if int(smallest[1]) * MIB > self._stock_bytes:
+                self.bytes, self.refusal = int(min(float(smallest[1]) * self._recipe.room, _MOST_MIB) * MIB), str(error)
+                if float(smallest[1]) * MIB > self._stock_bytes:
                     self.bytes = self._stock_bytes
 
 

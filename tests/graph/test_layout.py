@@ -9,8 +9,8 @@ from mtflms import softgpu
 from mtflms.devices import allocators, cards
 from mtflms.devices.options import with_exact_chunks
 from mtflms.graph.nodes import Node
-from mtflms.planner.allocator import Replay
 from mtflms.planner.arena import STOCK_UNSPLIT_BYTES, Arena
+from mtflms.planner.replay import Replay
 from mtflms.runtime.job import Job
 from mtflms.units import MIB
 from tests.generated import stress

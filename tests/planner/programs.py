@@ -4,7 +4,7 @@ import dataclasses
 import random
 
 from mtflms.planner.costs import Costs, Link, Roofline
-from mtflms.planner.program import HOST, RECEIVE, Loop, Op, Program, Tensor, Work
+from mtflms.planner.program import HOST, RECEIVE, Loop, Op, Path, Program, Tensor, Work
 from mtflms.planner.search import Room
 from mtflms.units import MIB
 
@@ -93,7 +93,9 @@ class Builder:
 
     def loop(self, body, carried, constant, trips):
         """Returns every output."""
-        loop = Loop(body, trips, tuple(range(len(carried))))
+        loop = Loop(
+            body, trips, tuple(range(len(carried))), paths=tuple(Path(at, at, at) for at in range(len(carried)))
+        )
         op = Op("", "Loop", min(body.used_cards, default=HOST), (*carried, *constant), pure=False, loop=loop)
         self.add(op, [{"bytes": body.tensors[t].bytes, "card": body.tensors[t].card} for t in body.results])
         return self.ops[-1].outputs

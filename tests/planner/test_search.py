@@ -11,7 +11,7 @@ import pytest
 from mtflms.planner import allocator, search
 from mtflms.planner.bound import lower_bound
 from mtflms.planner.program import NONE
-from mtflms.planner.search import Room, best_schedule, leanest_schedule
+from mtflms.planner.search import Room, leanest_schedule
 from mtflms.planner.simulate import simulate
 from mtflms.planner.swaps import Gaps
 from mtflms.planner.timeline import Step, Timeline
@@ -22,6 +22,10 @@ from tests.planner.programs import costs
 SEEDS = range(40)
 # For these seeds. A schedule that no repair gets past the allocator falls back to the leanest, which can be far slower.
 WORST_FACTOR, MEAN_FACTOR = 1.5, 1.05
+
+
+def best_schedule(timeline, room):
+    return search.best_schedule(timeline, room) or leanest_schedule(timeline, room.costs)
 
 
 @functools.cache

@@ -16,6 +16,7 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.graph.apply.editor import Editor
 from mtflms.graph.apply.homes import keep_in_place
+from mtflms.graph.apply.loop_ends import wait_for_bodies
 from mtflms.graph.apply.state import move_state
 from mtflms.graph.control_flow import Conditions
 from mtflms.graph.nodes import SCOPE, Node, constant, identity, producer, pruned
@@ -54,6 +55,7 @@ def apply(step: Step, reading: Reading, edits: Edits, streamed: Streamed | None)
                 nodes[gates[first].name] = gates[first]
             first = gates[first].name
         nodes[then] = nodes[then].waiting_for(first)
+    wait_for_bodies(editor, pruned(nodes, step.ends))
     # A cluster's buffers could not be counted, so XLA may compile none of it, whatever the session's options say.
     marks = Node("", "").with_attrs(**_NO_XLA).attrs
     final = {name: _without_xla(node, marks) for name, node in nodes.items()}

@@ -25,14 +25,15 @@ def keep_in_place(editor: Editor, program: Program, index: int, site: Site, is_l
         return _without_a_copy(editor, site)
     if site.exits or is_last:
         return site
+    is_on_card = program.tensors[op.inputs[1]].card == op.card
+    if is_on_card and (own := _written_over(editor, program, index, site)):
+        return own
     if op.scratch:  # TensorFlow copies the value itself, before it frees the old one. So a second time will do.
         assign = editor.nodes[site.node]
         again = editor.add(assign._replace(name=f"home/{assign.name}").waiting_for(assign.name))
         editor.repeats[again.name] = assign.name
         return _ending_with(editor, site, again)
-    if program.tensors[op.inputs[1]].card != op.card:
-        return site
-    return _written_over(editor, program, index, site) or _copied_back(editor, site)
+    return _copied_back(editor, site) if is_on_card else site
 
 
 def _written_over(editor: Editor, program: Program, index: int, site: Site) -> Site | None:
@@ -48,6 +49,8 @@ def _written_over(editor: Editor, program: Program, index: int, site: Site) -> S
         constant(f"home/{assign.name}/all", [1], tf.int32, assign.device).waiting_for(*editor.iteration(program))
     )
     editor.nodes[assign.name] = over._replace(inputs=(assign.inputs[0], *[unused.output()] * 3, assign.inputs[1]))
+    if program.ops[index].scratch:  # Its reads are copies in any case, and counted so.
+        return site
     stop = Node(f"home/{assign.name}", STOPS_COPYING, assign.inputs[:1], (assign.name,), assign.device)
     return _ending_with(editor, site, editor.add(stop))
 

@@ -14,7 +14,7 @@ from mtflms.graph.read.op_costs import Operand
 from mtflms.graph.read.reader import Builder, Context, Reading, Site, aligned
 from mtflms.graph.stacks import Stack
 from mtflms.graph.variables import variable_of
-from mtflms.planner.program import HOST, NONE, Loop, Op
+from mtflms.planner.program import HOST, NONE, Loop, Op, Path
 
 _NOTABLE_BYTES = 4 << 10  # The margin has room for what is less than this in each iteration.
 _SUMS = ("Add", "AddV2", "AddN")
@@ -88,7 +88,8 @@ def _add_loop(outer: Builder, frame: Frame) -> None:
     arguments = [op.outputs[0] for op in body.ops[: len(enters)]]
     written = [outer.owner(t) for t, own in zip(inputs, arguments, strict=True) if own in reading.program.writers]
     trips, at_once = _trips(context, frame), enters[0].attrs["parallel_iterations"].i
-    sums = _accumulators(nodes, frame, nexts)
+    paths = _paths(nodes, frame, merges, nexts)
+    sums = tuple(path for path in paths if path.output != NONE and _is_a_sum(nodes, nexts[path.result]))
     op = Op(
         frame.name,
         "Loop",
@@ -100,7 +101,7 @@ def _add_loop(outer: Builder, frame: Frame) -> None:
         pure=False,
         writes=tuple(dict.fromkeys(written)),
         has_effect=any(own.has_effect for own in body.ops),
-        loop=Loop(reading.program, trips or 1, tuple(carried), sums, min(at_once, trips or at_once)),
+        loop=Loop(reading.program, trips or 1, tuple(carried), sums, min(at_once, trips or at_once), paths),
         is_collective=any(own.is_collective for own in body.ops),
     )
     starts = [frame.enters[position] for position in carried]
@@ -124,16 +125,18 @@ def _add_argument(body: Builder, enter: str, outer: Builder, source: int, is_car
     body.add_op(Op(enter, "Argument", own.card, (), (made,), orderable=False, pure=False), Site(), enter)
 
 
-def _accumulators(nodes: Nodes, frame: Frame, nexts: list[str]) -> tuple[tuple[int, int, int], ...]:
-    """Each Exit comes from a Switch on a Merge of one Enter and one NextIteration."""
-    found = []
-    for output, end in enumerate(frame.exits):
-        merge = nodes[producer(behind(nodes, nodes[end].inputs[0], "Switch"))]
-        if is_loop_merge(nodes, merge):
-            enter, following = map(producer, merge.inputs)
-            if nodes[producer(behind(nodes, nodes[following].inputs[0], "Identity"))].op in _SUMS:
-                found.append((frame.enters.index(enter), nexts.index(following), output))
-    return tuple(found)
+def _paths(nodes: Nodes, frame: Frame, merges: Mapping[str, Node], nexts: list[str]) -> tuple[Path, ...]:
+    """Each Exit comes from a Switch on a Merge of one Enter and one NextIteration. `merges` are by their Enter."""
+    outputs = {producer(behind(nodes, nodes[end].inputs[0], "Switch")): at for at, end in enumerate(frame.exits)}
+    return tuple(
+        Path(at, nexts.index(producer(merge.inputs[1])), outputs.get(merge.name, NONE))
+        for at, enter in enumerate(frame.enters)
+        if (merge := merges.get(enter))
+    )
+
+
+def _is_a_sum(nodes: Nodes, following: str) -> bool:
+    return nodes[producer(behind(nodes, nodes[following].inputs[0], "Identity"))].op in _SUMS
 
 
 def _trips(context: Context, frame: Frame) -> int | None:

@@ -13,8 +13,6 @@ from mtflms.graph.op_types import RESHAPES
 from mtflms.graph.slicing.cuts import DRAW, Cut, block_of
 from mtflms.graph.slicing.regions import Region
 
-SLICES = "_mtflms_slices"  # On the condition of such a loop: how many there are.
-
 _SHAPE_INPUTS = {"BroadcastTo": 1, "Fill": 0}
 
 
@@ -165,8 +163,7 @@ class _Loop:
         ]
         self._outside = draft.within([merges[0].name])
         goes_on = draft.binary("Less", merges[0].output(), draft.constant(trips * size), tf.bool)
-        condition = Node("", "LoopCond", (goes_on,)).with_attrs(**{SLICES: trips})
-        condition = draft.put(condition, fixed(tf.bool, ())._replace(trips=trips))
+        condition = draft.put(Node("", "LoopCond", (goes_on,)), fixed(tf.bool, ())._replace(trips=trips))
         switches = [
             draft.put(self._node("Switch", own.output(), condition.output()), *[draft.spec(own.output())] * 2)
             for own in merges

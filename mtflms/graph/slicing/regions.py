@@ -15,13 +15,14 @@ from typing import NamedTuple
 
 from mtflms.graph.control_flow import Condition, Conditions, Frame
 from mtflms.graph.draft import Draft
-from mtflms.graph.nodes import Node, port, reached_from
+from mtflms.graph.nodes import Node, port, producer, reached_from
 from mtflms.graph.op_types import is_product
 from mtflms.graph.slicing.cuts import DRAW, Cut, Cutting, along, block_of, can_be_cut, cutting
 
 _MOST_TRIED = 3
 _MOST_BETWEEN = 48  # Small ops that an end may bring along, to get from the others to itself.
 _LEAST_SHARE = 4  # No slice is smaller than this part of what each iteration takes or adds to as a whole.
+_HELD_AT_ONCE = 2  # So many transients, by an op that is not sliced.
 _LAUNCH_ELEMENTS = 1 << 14
 
 Way = dict[str, Cutting]
@@ -160,6 +161,10 @@ class _Finder:
     def region_of(self, group: _Group) -> Region | None:
         ends = [tensor for node in group.ends for tensor in self._kept(node)]
         largest = max(map(self.draft.elements, group.transients))
+        nodes = (self.draft.nodes[name] for name in group.ways[0][1])
+        given = {t for node in nodes for t in node.inputs if producer(t) not in group.ways[0][1]}
+        if sum(sorted(map(self.draft.elements, (*given, *ends)))[:-1]) > _HELD_AT_ONCE * largest:
+            return None  # A loop holds all that it is given and makes at once, and an op on whole tensors only one.
         choices: list[tuple[int, int, Region]] = []
         for length, way in group.ways:
             wholes, launches = self._overheads(way)

@@ -1,0 +1,152 @@
+"""Makes a Schedule's requests and frees in an Arena, in the order that they have on a card, through its loops too."""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Collection, Generator, Iterator
+from typing import NamedTuple
+
+from mtflms.planner.arena import Arena, Block
+from mtflms.planner.program import NONE
+from mtflms.planner.swaps import Schedule
+from mtflms.planner.timeline import Body, Step
+
+GUESSES = 8  # So many seeds cover what kernels that are not familiar may do.
+
+_TRIPS_ALONE = 3  # For a body whose loop is not known yet.
+_MOST_TRIPS = 8
+
+Request = tuple[int, int, int, Block | None]  # Its step, its buffer or NONE, its size, and where it went if anywhere.
+Blocks = dict[int, Block | None]
+
+
+class _Run(NamedTuple):
+    """In so large a share of cases as `doubt`, an op does not write over its input after all."""
+
+    arena: Arena
+    doubt: float
+    seed: int
+    chance: random.Random
+    slot_bytes: int
+
+    def overwrites(self, step: Step, size: dict[int, int]) -> tuple[int, ...]:
+        found = step.overwrites if step.makes else ()
+        if self.seed and step.makes and not step.is_familiar and self.chance.random() < self.seed / (GUESSES - 1):
+            found = tuple(own for own in step.reads if size[own] == size[step.makes[0]])
+        return found if found and self.chance.random() >= self.doubt else ()
+
+
+class Replay:
+    """`fixed_bytes` and `is_familiar` are as in a Timeline and a Step, for all its loops too."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._timeline, steps = schedule.timeline, schedule.timeline.steps
+        self._size = dict(self._timeline.size)
+        self._loads: dict[int, list[int]] = defaultdict(list)
+        self._dying: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Buffers, each with its fence or NONE.
+        first_uses = {(load.buffer, load.use) for load in schedule.loads}
+        fences = {(s.buffer, s.made): len(steps) if s.fence == NONE else s.fence for s in schedule.sends}
+        for load in schedule.loads:
+            self._loads[load.start].append(load.buffer)
+        alive: dict[int, tuple[int, int]] = {}
+        for position, step in enumerate(steps):
+            new = step.makes + step.arrives
+            for buffer in new + step.reads + step.holds:
+                last, fence = alive.get(buffer, (position, NONE))
+                if last < position and (buffer in new or (buffer, position) in first_uses):
+                    self._dying[last].append((buffer, fence))
+                    fence = NONE
+                alive[buffer] = (position, fences.get((buffer, position), fence))
+        for buffer, (last, fence) in alive.items():
+            self._dying[last].append((buffer, fence))
+        self._bodies = {at: Replay(own.body.schedule) for at, own in enumerate(steps) if own.body and own.body.schedule}
+        inner = self._bodies.values()
+        self.fixed_bytes: int = self._timeline.fixed_bytes + sum(own.fixed_bytes for own in inner)
+        self.is_familiar: bool = all(step.is_familiar for step in steps) and all(own.is_familiar for own in inner)
+
+    def requests(self, arena: Arena, doubt: float = 0.0, borrows: bool = False, seed: int = 0) -> Iterator[Request]:
+        """If it is a loop's body, what one trip ends with, the next has.
+
+        If it `borrows`, what the first begins with lies elsewhere and is not its to write over, as a constant is not.
+        The larger the `seed`, the more of the kernels that are not familiar write over an input.
+        """
+        first, last = self._timeline.steps[0].arrives, self._timeline.steps[-1].holds
+        run = _Run(arena, doubt, seed, random.Random(seed), self._timeline.nursery.slot_bytes)
+        given: Blocks = {}
+        for trip in range(_TRIPS_ALONE if first and last else 1):
+            left = defaultdict(list)
+            for buffer, block in (yield from self._trip(run, given, first * (borrows and not trip))).items():
+                left[self._size[buffer]].append(block)
+            given = {buffer: left[self._size[buffer]].pop() for buffer in first if left[self._size[buffer]]}
+            for block in (block for blocks in left.values() for block in blocks):
+                arena.give(block)
+
+    def _trip(self, run: _Run, given: Blocks, borrowed: Collection[int]) -> Generator[Request, None, Blocks]:
+        """Begins with the `given` blocks, and returns those that it ends with."""
+        steps, size, arena = self._timeline.steps, self._size, run.arena
+        blocks, ended = dict(given), Blocks()
+        fenced: dict[int, list[Block | None]] = defaultdict(list)
+        for position, step in enumerate(steps):
+            for block in fenced.pop(position, ()):
+                arena.give(block)
+            dying = self._dying.get(position, ())
+            free = (own for own in run.overwrites(step, size) if (own, NONE) in dying and own not in step.holds)
+            kept = next((own for own in free if own not in borrowed), NONE)
+            arriving = (*self._loads.get(position, ()), *step.arrives)
+            asked = [(own, size[own]) for own in arriving if position or not (own in borrowed or own in given)]
+            if position not in self._bodies:
+                own = [(buffer, size[buffer]) for buffer in step.makes[kept != NONE :]]
+                scratch = [(NONE, piece) for piece in step.scratch if piece > run.slot_bytes]
+                asked += scratch + own if step.takes_scratch_first else own + scratch
+            temporaries = []
+            for buffer, size_bytes in asked:
+                block = arena.take(size_bytes)
+                if buffer == NONE:
+                    temporaries.append(block)
+                else:
+                    blocks[buffer] = block
+                yield position, buffer, size_bytes, block
+            if step.body and position in self._bodies:
+                for *_, size_bytes, block in self._loop(run, position, step.body, blocks):
+                    yield position, NONE, size_bytes, block
+            if kept != NONE:
+                blocks[step.makes[0]] = blocks.pop(kept, None)
+            for block in temporaries:
+                arena.give(block)
+            for buffer, fence in dying:
+                if position < len(steps) - 1:
+                    fenced[max(fence, position + 1)].append(blocks.pop(buffer, None))
+                elif buffer in blocks:
+                    ended[buffer] = blocks.pop(buffer)
+        for block in fenced[len(steps)]:
+            arena.give(block)
+        return ended
+
+    def _loop(self, run: _Run, position: int, body: Body, blocks: Blocks) -> Iterator[Request]:
+        """Takes what it carries out of `blocks`, and puts its outputs there. Once trips repeat, it skips ahead."""
+        inner, dying = self._bodies[position], self._dying[position]
+        moving = [own for own in body.carries if not own.is_settled and own.argument in inner._size]
+        given = {own.argument: blocks.pop(own.source, None) for own in moving if (own.source, NONE) in dying}
+        seen: list[Blocks] = []
+        trips_left = body.trips
+        while trips_left and len(seen) < _MOST_TRIPS:
+            seen.append(given)
+            ended = yield from inner._trip(run, given, {own.argument for own in moving} - given.keys())
+            given = {own.argument: ended.pop(own.result) for own in moving if own.result in ended}
+            for block in ended.values():
+                run.arena.give(block)
+            trips_left -= 1
+            if given in seen:
+                trips_left %= seen[::-1].index(given) + 1
+        places = {
+            own.output: given.pop(own.argument) for own in moving if own.argument in given and own.output in self._size
+        }
+        places |= {
+            own.output: blocks.pop(own.source) for own in body.carries if own.is_settled and own.source in blocks
+        }
+        for block in given.values():
+            run.arena.give(block)
+        for buffer in self._timeline.steps[position].makes:
+            blocks[buffer] = places[buffer] if buffer in places else run.arena.take(self._size[buffer])
+            yield position, buffer, self._size[buffer], blocks[buffer]
