@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from sys import intern
 from typing import NamedTuple, TypeVar
 
 import tensorflow.compat.v1 as tf
@@ -11,13 +13,14 @@ from mtflms.graph.op_types import NEXT_ITERATIONS
 
 SCOPE = "mtflms"  # What the name of each node that mtflms adds starts with.
 ON_HOST_BY_PLAN = "_mtflms_on_host"  # Marks one of the program's own nodes that a pass has moved there.
+_SHARED, _SHARED_BYTES = 4096, 1024
 
 Item = TypeVar("Item", bound=Hashable)
 Shape = tuple[int, ...]
 
 
 class Attrs(dict[str, tf.AttrValue]):
-    """An attribute that is not set reads as zero, False or empty, as it does in a NodeDef."""
+    """An attribute that is not set reads as zero, False or empty, as it does in a NodeDef. Never change one."""
 
     def __missing__(self, name: str) -> tf.AttrValue:
         return tf.AttrValue()
@@ -36,9 +39,9 @@ class Node(NamedTuple):
     @classmethod
     def of(cls, node: tf.NodeDef) -> Node:
         names = list(node.input)
-        inputs = tuple([name if ":" in name else f"{name}:0" for name in names if name[0] != "^"])
-        after = tuple([name[1:] for name in names[len(inputs) :]])
-        return cls(node.name, node.op, inputs, after, node.device, Attrs(node.attr))
+        inputs = tuple([intern(name if ":" in name else f"{name}:0") for name in names if name[0] != "^"])
+        after = tuple([intern(name[1:]) for name in names[len(inputs) :]])
+        return cls(intern(node.name), intern(node.op), inputs, after, intern(node.device), _attrs_of(node))
 
     def as_def(self) -> tf.NodeDef:
         inputs = [*self.inputs, *[f"^{name}" for name in self.after]]
@@ -72,6 +75,22 @@ class Node(NamedTuple):
 
 
 Nodes = Mapping[str, Node]
+
+
+def _attrs_of(node: tf.NodeDef) -> Attrs:
+    """Nodes share what is alike. The NodeDef's own values would keep its memory, and that of its whole GraphDef."""
+    encoded = tuple([(name, value.SerializeToString()) for name, value in node.attr.items()])
+    is_small = all(len(value) <= _SHARED_BYTES for _, value in encoded)
+    return (_shared_attrs if is_small else _shared_attrs.__wrapped__)(encoded)
+
+
+@functools.lru_cache(_SHARED)
+def _shared_attrs(encoded: tuple[tuple[str, bytes], ...]) -> Attrs:
+    decode = {True: _shared_value, False: tf.AttrValue.FromString}
+    return Attrs({intern(name): decode[len(value) <= _SHARED_BYTES](value) for name, value in encoded})
+
+
+_shared_value = functools.lru_cache(_SHARED)(tf.AttrValue.FromString)
 
 
 def _attr_value(value: object) -> tf.AttrValue:

@@ -30,6 +30,9 @@ class Offered(Protocol[Form_co]):
     """See `forms.Forms`."""
 
     @property
+    def stock(self) -> Form_co: ...
+
+    @property
     def whole(self) -> Form_co: ...
 
     @property
@@ -46,6 +49,11 @@ class Listed(Generic[Form]):
 
     first: Sequence[Form]
     then: Sequence[Form] = ()
+    unchanged: Form | None = None
+
+    @property
+    def stock(self) -> Form:
+        return self.unchanged or self.whole
 
     @property
     def whole(self) -> Form:
@@ -99,10 +107,12 @@ def choose(
             break
     if best := best or next((choice for choice, _ in fitting(forms.spare(budget_bytes))), None):
         return best
-    leanest = plan(forms.leanest)
-    if _needed_bytes(leanest) <= smaller.largest_op_bytes(forms.whole.program):
-        return leanest
-    return min(plan(forms.whole), leanest, key=_needed_bytes)
+    last = plan(forms.leanest)
+    if _needed_bytes(last) > smaller.largest_op_bytes(forms.whole.program):
+        last = min(plan(forms.whole), last, key=_needed_bytes)
+    if not on_host and planning.as_stock(forms.stock.program, last.hardware) < _needed_bytes(last):
+        return min(plan(forms.stock), last, key=_needed_bytes)
+    return last
 
 
 def _needed_bytes(choice: Choice[Form]) -> int:
@@ -114,6 +124,6 @@ def smallest_budget(
 ) -> int:
     whole, leanest = forms.whole, forms.leanest
     least = planning.smallest_budget(leanest.program, hardware_for(leanest), swap, on_host)
-    if leanest.program is whole.program or least <= smaller.largest_op_bytes(whole.program):
-        return least
-    return min(least, planning.smallest_budget(whole.program, hardware_for(whole), swap, on_host))
+    if leanest.program is not whole.program and least > smaller.largest_op_bytes(whole.program):
+        least = min(least, planning.smallest_budget(whole.program, hardware_for(whole), swap, on_host))
+    return least if on_host is not None else min(least, planning.as_stock(forms.stock.program, hardware_for(whole)))

@@ -138,7 +138,7 @@ def smallest_budget(program: Program, hardware: Hardware, swap: SwapConfig, on_h
         return _with_early_places(program, hardware, swap, start_bytes)
     rooms = _rooms(hardware, swap, start_bytes)
     error = fit.smallest_budget(program, rooms, swap.offload_state, on_host, hardware.margin_share)
-    return min(error.needed_bytes, _as_stock(program, hardware))
+    return min(error.needed_bytes, as_stock(program, hardware))
 
 
 def _for_another_run(
@@ -147,29 +147,30 @@ def _for_another_run(
     if on_host:
         needed_bytes = _with_early_places(program, hardware, swap, hardware.budgets(swap)[error.card] + 1)
         return dataclasses.replace(error, needed_bytes=needed_bytes)
-    return dataclasses.replace(error, needed_bytes=min(error.needed_bytes, _as_stock(program, hardware)))
+    return dataclasses.replace(error, needed_bytes=min(error.needed_bytes, as_stock(program, hardware)))
 
 
 def _with_early_places(program: Program, hardware: Hardware, swap: SwapConfig, least_bytes: int) -> int:
     """The first budget from `least_bytes` on that is found to work. Each puts other variables on the card."""
-    budget, as_stock = rounded_up(least_bytes), _as_stock(program, hardware)
+    budget, unplanned = rounded_up(least_bytes), as_stock(program, hardware)
     while True:
         on_host = early_places.on_host(program, budget)
-        if not on_host and as_stock <= budget:
+        if not on_host and unplanned <= budget:
             return budget
         lacking = fit.shortfall(
             program, _rooms(hardware, swap, budget), swap.offload_state, on_host, hardware.margin_share
         )
         if not lacking:
             return budget
-        budget = rounded_up(budget + lacking) if on_host else min(as_stock, rounded_up(budget + lacking))
+        budget = rounded_up(budget + lacking) if on_host else min(unplanned, rounded_up(budget + lacking))
 
 
 def _rooms(hardware: Hardware, swap: SwapConfig, budget_bytes: int) -> dict[int, Room]:
     return {card: dataclasses.replace(room, card_bytes=budget_bytes) for card, room in hardware.rooms(swap).items()}
 
 
-def _as_stock(program: Program, hardware: Hardware) -> int:
+def as_stock(program: Program, hardware: Hardware) -> int:
+    """The smallest budget in which it may run as it is."""
     if program.needs_a_plan:
         return sys.maxsize
     return rounded_up(max(stock_bytes(program, card) for card in hardware.cards))

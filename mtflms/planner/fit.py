@@ -24,6 +24,7 @@ _UNORDERED_SHARE = 0.08  # A step that is left alone gets no replay of the alloc
 _STATE_SHARES = (0.8, 0.6, 0.4, 0.2, 0.0)  # How much of a card its state may keep, in the plans that are compared.
 _GOOD_ENOUGH, _VERY_SLOW = 1.1, 3.0
 _WORTH_THE_HOST = 1.02  # More state goes to the host only if that is this much faster.
+_NOTABLE_BYTES, _NOTABLE_SHARE = 128 << 20, 0.05  # So much less state on the host is worth a slow search.
 _LITTLE_STATE = 0.4
 _BUSY_LINK = 0.6  # The share of a step in which one direction copies.
 
@@ -89,7 +90,7 @@ def _best(ways: Iterable[_Choice]) -> _Choice:
     cramped = []
     for choice in choices:
         if choice.pieces and choice is not choices[-1] and choice.planner.is_cramped(choice.rooms):
-            cramped.append(choice)  # These are the slowest to plan, and they win only where the link is busy.
+            cramped.append(choice)  # These are the slowest to plan, and faster only where the link is busy.
         elif choice.plan:
             if best and (choice.cost[0], _WORTH_THE_HOST * choice.cost[1]) >= best.cost:
                 break
@@ -97,9 +98,9 @@ def _best(ways: Iterable[_Choice]) -> _Choice:
             if _is_good_enough(choice.plan):
                 break
     for choice in reversed(cramped):
-        if best and best.plan and not best.cost[0] and not _keeps_link_busy(best.plan):
+        if best and best.plan and not (best.cost[0] or _keeps_link_busy(best.plan) or _spares_the_host(choice, best)):
             break
-        if choice.plan and (best is None or choice.cost < best.cost):
+        if choice.plan and (best is None or choice.cost < (best.cost[0], _WORTH_THE_HOST * best.cost[1])):
             best = choice
         elif best:
             break
@@ -218,6 +219,11 @@ def _is_good_enough(plan: Plan) -> bool:
         )
         for card, own in plan.cards.items()
     )
+
+
+def _spares_the_host(choice: _Choice, other: _Choice) -> bool:
+    own, its = (sum(piece.bytes for piece in way.pieces) for way in (choice, other))
+    return its - own >= max(_NOTABLE_BYTES, _NOTABLE_SHARE * its)
 
 
 def _keeps_link_busy(plan: Plan) -> bool:

@@ -17,6 +17,7 @@ UNSPLIT_SHARE = 1e-4  # Of a card that mtflms opens: what is left of a hole must
 
 _ALIGNMENT = 256
 _MOST_BYTES = 64 << 10  # Below this, a copy's fixed cost outweighs the room that it makes.
+_CRUMBS_BYTES = 8 << 10
 _SPARE_SLOTS, _SLOT_FILL = 4, 0.7  # For kernels' small temporaries and for summaries; and sizes that pack badly.
 
 
@@ -29,7 +30,7 @@ class Nursery(NamedTuple):
     @classmethod
     def holding(cls, small_bytes: int, largest_bytes: int, card_bytes: int) -> Nursery:
         """A slot may join with a crumb of a hole beside it, so it is kept well below the size of a large buffer."""
-        slot_bytes = max(largest_bytes, small_limit(card_bytes // 2))
+        slot_bytes = max(largest_bytes, min(small_limit(card_bytes // 2), _MOST_BYTES - _CRUMBS_BYTES))
         return cls(math.ceil(small_bytes / slot_bytes / _SLOT_FILL) + _SPARE_SLOTS, slot_bytes)
 
     @property

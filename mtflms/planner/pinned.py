@@ -17,7 +17,7 @@ from mtflms.planner.program import HOST, NONE, RECEIVE
 
 STOCK_LIMIT_BYTES = 128 << 30
 _SPARE_SHARE = 0.02  # For batches, and for copies that end in another order.
-_GRAINS = 32  # The pool is sized to about this share of what it needs.
+_GRAINS = 64  # The pool is sized to about this share of what it needs.
 
 
 class Stay(NamedTuple):

@@ -22,6 +22,7 @@ from mtflms.planner.timeline import Timeline
 _CRAMPED, _ROOMY = 2.0, 2.5  # The room beside the variables, in times what the largest op needs.
 _DIRECT = 1.5  # Cards with this many times the least room copy directly to one another.
 _DEAR_PROOF = 1.3  # If a proof takes this many times the card that a replay does, the replay has to do.
+_NEARLY_DEAR = 1.2  # A card that has been offered for that reason must do with another allocator's rounding too.
 
 
 class Traffic(NamedTuple):
@@ -141,13 +142,13 @@ class Planner:
         own = nursery.Nursery.holding(small_bytes, self._largest_small_bytes(card), self.rooms[card].card_bytes)
         return dataclasses.replace(timeline, fixed_bytes=timeline.fixed_bytes + own.bytes, nursery=own)
 
-    def least(self, card: int) -> NoRoomError:
-        """The smallest capacity with which `plan` succeeds on a card, and the op that sets it."""
+    def least(self, card: int, dear: float = _DEAR_PROOF) -> NoRoomError:
+        """The smallest capacity with which `plan` is sure to succeed on a card, and the op that sets it."""
         proven = self._tightest._least(card, is_proven=True)
-        if proven.needed_bytes <= _DEAR_PROOF * (proven.needed_bytes - proven.scattered_bytes):
+        if proven.needed_bytes <= dear * (proven.needed_bytes - proven.scattered_bytes):
             return proven
         replayed = self._tightest._least(card, is_proven=False)
-        return replayed if _DEAR_PROOF * replayed.needed_bytes < proven.needed_bytes else proven
+        return replayed if dear * replayed.needed_bytes < proven.needed_bytes else proven
 
     def _least(self, card: int, is_proven: bool) -> NoRoomError:
         program, (needed, usage, timeline) = self.program, self._cards[card].least(is_proven)
@@ -169,7 +170,9 @@ class Planner:
 
     def plan(self, rooms: Mapping[int, Room]) -> Plan:
         """Raises NoRoomError."""
-        tight = [(self.least(card), room) for card, room in rooms.items() if not self._is_roomy(card, room)]
+        tight = [
+            (self.least(card, _NEARLY_DEAR), room) for card, room in rooms.items() if not self._is_roomy(card, room)
+        ]
         if short := next((least for least, room in tight if least.needed_bytes > room.card_bytes), None):
             raise short
         is_direct = len(rooms) < 2 or all(self._may_be_direct(least, room) for least, room in tight)

@@ -292,6 +292,7 @@ def make_plan(question: Question) -> Plan:
     report.publish(findings)
     if not report.is_quiet:
         terminal.print_plan(journal.without_noted(report.value))
+    read = read._replace(stages=read.stages[-1:], stock=None)  # Each is a copy of the step, and has been reported.
     return Plan(question, settings, swap, read, hardware, decision, proven, report, [question.shapes(swap)], growth)
 
 

@@ -50,7 +50,7 @@ class Capture:
 
     @property
     def stock(self) -> Program:
-        return self.forms.whole.stock
+        return self.forms.stock.program
 
 
 class Built:
@@ -99,7 +99,8 @@ class Built:
         is_tight = not has_room and _ROOMY * smaller.largest_op_bytes(usual[-1].program) > budget_bytes
         spare = list(forms.spare(budget_bytes)) if is_tight else [forms.leanest] * with_leanest
         outlines = {read.program: Outline.of(read) for read in (*usual, *spare)}
-        return Listed(*([outlines[read.program] for read in own] for own in (usual, spare)))
+        first, then = ([outlines[read.program] for read in own] for own in (usual, spare))
+        return Listed(first, then, Outline.of(forms.stock))
 
 
 def not_training() -> ConfigError:

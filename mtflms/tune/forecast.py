@@ -12,7 +12,6 @@ from mtflms.devices.host_memory import Use
 from mtflms.errors import DoesNotFitError
 from mtflms.findings import Finding, gin_flag
 from mtflms.pipeline import accounts, choosing, planning
-from mtflms.pipeline.accounts import Outline
 from mtflms.pipeline.does_not_fit import Refused, changes
 from mtflms.pipeline.planning import Decision, Hardware
 from mtflms.planner import smaller
@@ -125,7 +124,7 @@ class Forecaster:
     def forecast(self) -> Forecast:
         capture = self._capture
         if not capture.swap.enabled:
-            self._form, self._decision = Outline(capture.stock, capture.stock, ()), Decision("disabled")
+            self._form, self._decision = capture.forms.stock, Decision("disabled")
             return self._as_stock(self._decision)
         choice = choosing.choose(capture.forms, lambda form: self._hardware, capture.swap, capture.on_host)
         self._form = choice.form

@@ -10,6 +10,7 @@ from mtflms.devices import allocators, cards
 from mtflms.devices.options import with_exact_chunks
 from mtflms.graph.nodes import Node
 from mtflms.planner.arena import STOCK_UNSPLIT_BYTES, Arena
+from mtflms.planner.program import NONE
 from mtflms.planner.replay import Replay
 from mtflms.runtime.job import Job
 from mtflms.units import MIB
@@ -50,15 +51,24 @@ def _from_the_lowest(addresses):
     return {name: address - min(addresses.values()) for name, address in addresses.items()}
 
 
-@child.case
-def swapped():
-    plan, steps = _steps(models.mlp, (0, 50, 2000, 200))
+def _attending(x):
+    """Its scores are twice the card."""
+    keys = x[: models.BATCH // 2]
+    return x + tf.nn.softmax(tf.matmul(tf.sin(x), keys, transpose_b=True)) @ tf.cos(keys)
+
+
+@child.cases(["whole", "in slices"])
+def swapped(how):
+    middle, link_speeds = (_attending, (0, 200)) if how == "in slices" else (lambda x: x, (0, 50, 2000, 200))
+    plan, steps = _steps(lambda: models.mlp(middle=middle), link_speeds)
+    assert bool(plan.loops) == (how == "in slices")
     own, names = plan.cards[0], [tensor.name for tensor in plan.program.tensors]
     timeline = own.schedule.timeline
-    arena = Arena(own.room.unsplit_bytes).extend(runs.BUDGET_BYTES - timeline.fixed_bytes)
+    replay = Replay(own.schedule)
+    arena = Arena(own.room.unsplit_bytes).extend(runs.BUDGET_BYTES - replay.fixed_bytes)
     replayed = {
         names[buffer]: block[0]
-        for position, buffer, _, block in Replay(own.schedule).requests(arena)
+        for position, buffer, _, block in replay.requests(arena)
         if buffer in timeline.steps[position].makes and not timeline.steps[position].again and names[buffer] in steps[0]
     }
     measured = _from_the_lowest({name: steps[0][name] for name in replayed})
@@ -212,5 +222,43 @@ def test_a_kernel_that_does_not_write_over_its_input_is_found_out(probed):
 
 
 def test_short_runs_on_their_smallest_cards_never_run_out_of_memory(tmp_path):
-    rows = stress.train([["t5-mini-2gpu", 2], 0, 1, 2, 3], tmp_path / "rows.jsonl")
+    rows = stress.train([["t5-mini-2gpu", 2], 0, 79, 132, 174], tmp_path / "rows.jsonl")
     assert [(row["verdict"], row["detail"]) for row in rows] == [("trained", "")] * 6
+
+
+CUTS = {
+    "first rows": lambda x: x[:64],
+    "one row": lambda x: x[3],
+    "one row, with a new axis": lambda x: x[None, 3, :],
+    "rows between, all columns": lambda x: x[8:40, ..., 0:16],
+    "rows by Slice": lambda x: tf.slice(x, [8, 0, 0], [8, -1, -1]),
+    "every other row": lambda x: x[::2],
+    "one column": lambda x: x[:, 3],
+    "the last axis": lambda x: x[..., :8],
+    "a corner": lambda x: x[:8, :8],
+    "short rows": lambda x: tf.reshape(x, [-1, 4])[:64],
+}
+
+
+@child.case
+def cuts():
+    """For each, whether the step was read as showing its input, and whether its memory is the input's."""
+    with tf.Graph().as_default() as graph:
+        whole = tf.sin(tf.random.normal([128, 128, 16]), name="whole")
+        made = {name: cut(whole) for name, cut in CUTS.items()}
+        fetches = [tf.no_op(), tf.add_n([tf.tensordot(own, own, own.shape.rank) for own in made.values()])]
+        config, metadata = models.on_cards(runs.LARGE), tf.RunMetadata()
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        mtflms.rewrite(fetches, mtflms.SwapConfig(recompute=False), session_config=config)
+        with tf.Session(config=config) as session:
+            session.run(fetches, options=tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE), run_metadata=metadata)
+    outputs = (
+        (node, own) for device in metadata.step_stats.dev_stats for node in device.node_stats for own in node.output
+    )
+    buffer = {node.node_name: own.tensor_description.allocation_description.allocation_id for node, own in outputs}
+    views = {own.name: own.view_of != NONE for own in Job.of(graph).declared.read.program.tensors}
+    return {name: [views[own.name], buffer[own.op.name] == buffer["whole"]] for name, own in made.items()}
+
+
+def test_a_cut_counts_as_its_input_just_where_it_keeps_that_alive(cuts):
+    assert cuts == {name: [at < 5] * 2 for at, name in enumerate(CUTS)}

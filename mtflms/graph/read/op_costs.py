@@ -31,6 +31,7 @@ class Operand(NamedTuple):
         return math.prod(self.shape)
 
 
+_ROW_ALIGNMENT = 64
 _VIEWS = ALIASES | {"ReadVariableOp"}
 _ALIASES_IF_SAME_SIZE = REDUCTIONS | names("Tile BroadcastTo Pad PadV2 Slice")
 # The inputs that a kernel tries to write its output over, in turn.
@@ -100,13 +101,33 @@ def viewed_input(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operan
             return 0
         moved = [axis for axis in inputs[1].values if inputs[0].shape[axis] != 1]
         return 0 if moved and moved == sorted(moved) else None
+    if kind in ("Slice", "StridedSlice") and _takes_whole_rows(node, inputs, outputs[0]):
+        return 0
     if kind in _ALIASES_IF_SAME_SIZE or (kind in ("AddN", "Pack") and len(inputs) == 1):
         return 0 if inputs[0].bytes == outputs[0].bytes else None
-    if kind in ("Split", "Unpack"):  # Pieces of the first axis are cut without a copy, if they are aligned.
+    if kind in ("Split", "Unpack"):
         source, axis = (1, inputs[0].values) if kind == "Split" else (0, (node.attrs["axis"].i,))
-        whole = inputs[source]
-        return source if axis == (0,) and whole.shape and whole.bytes // whole.shape[0] % 64 == 0 else None
+        return source if axis == (0,) and _has_aligned_rows(inputs[source]) else None
     return None
+
+
+def _has_aligned_rows(whole: Operand) -> bool:
+    """Then pieces of its first axis are cut without a copy, and each keeps all of it alive."""
+    return bool(whole.shape) and whole.bytes // whole.shape[0] % _ROW_ALIGNMENT == 0
+
+
+def _takes_whole_rows(node: Node, inputs: Sequence[Operand], made: Operand) -> bool:
+    whole = inputs[0]
+    if node.op == "Slice":
+        return made.shape[1:] == whole.shape[1:] and _has_aligned_rows(whole)
+    if set(inputs[3].values) != {1}:
+        return False
+    new, shrunk, rest = (node.attrs[f"{own}_mask"].i for own in ("new_axis", "shrink_axis", "ellipsis"))
+    first = next(at for at in itertools.count() if not new >> at & 1)
+    if made.elements == whole.elements or rest >> first & 1:
+        return made.elements == whole.elements
+    rows = 1 if shrunk >> first & 1 else made.shape[first]
+    return made.elements == rows * math.prod(whole.shape[1:]) and _has_aligned_rows(whole)
 
 
 def overwritten_inputs(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> tuple[int, ...]:

@@ -1,0 +1,105 @@
+"""Plans for steps whose loops fill results a slice at a time, and the smallest cards that they have."""
+
+import dataclasses
+import random
+
+import pytest
+
+from mtflms.config import SwapConfig
+from mtflms.devices.cards import Card
+from mtflms.pipeline import choosing
+from mtflms.pipeline.accounts import Outline
+from mtflms.pipeline.planning import Hardware
+from mtflms.planner import carried
+from mtflms.planner.arena import Arena
+from mtflms.planner.fit import fit
+from mtflms.planner.nursery import Nursery, small_limit
+from mtflms.planner.planner import NoRoomError
+from mtflms.planner.replay import Replay
+from mtflms.units import MIB
+from tests.planner.programs import TINY, Builder, costs, rooms
+from tests.planner.test_fit import assert_safe
+
+SEEDS = range(25)
+
+
+def in_slices(b, x, sizes, slice_bytes, writes_over=(0,), start=None, trips=5):
+    firsts = [start or b.op(b.batch(TINY), size=size) for size in sizes]
+    body = Builder()
+    totals, piece = [body.argument(b, own, carried=True) for own in firsts], body.argument(b, x)
+    for _ in range(3):
+        piece = body.op(piece, size=slice_bytes, scratch=(slice_bytes // 2,))
+    made = [body.op(own, piece, size=body.tensors[own].bytes, overwrites=writes_over) for own in totals]
+    return b.loop(body.finish_body(made), firsts, [x], trips)
+
+
+def sliced_program(seed, writes_over=(0,)):
+    chance, b = random.Random(seed), Builder()
+    kept = [b.op(b.batch(TINY), size=8 * MIB)]
+    for _ in range(chance.randint(1, 4)):
+        sizes = [chance.choice([1, 4, 8, 12]) * MIB for _ in range(chance.randint(1, 3))]
+        made = in_slices(b, kept[-1], sizes, chance.choice([1, 2, 6]) * MIB, writes_over, trips=chance.randint(1, 12))
+        kept += [b.op(own, kept[-1], size=chance.choice([2, 8]) * MIB) for own in made]
+    total = kept.pop()
+    while kept:
+        total = b.op(total, kept.pop(), size=MIB)
+    return b.finish([b.op(total, size=TINY)])
+
+
+def smallest(program):
+    with pytest.raises(NoRoomError) as refusal:
+        fit(program, rooms(program, MIB))
+    return refusal.value.needed_bytes
+
+
+@pytest.mark.parametrize("writes_over", [(0,), ()])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_from_the_smallest_card_on_each_request_in_each_trip_finds_a_hole(seed, writes_over):
+    program = sliced_program(seed, writes_over)
+    for card_bytes in (int(share * smallest(program)) for share in (1, 1.2, 1.7)):
+        plan = fit(program, rooms(program, card_bytes)).plan
+        replay = Replay(plan.cards[0].schedule)
+        arena = Arena(plan.cards[0].room.unsplit_bytes).extend(card_bytes - replay.fixed_bytes)
+        assert all(block for *_, block in replay.requests(arena))
+        assert_safe(program, rooms(program, card_bytes), plan.edits(), runs=2)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_smallest_card_is_nearly_full(seed):
+    program = sliced_program(seed)
+    plan = fit(program, rooms(program, smallest(program))).plan
+    assert plan.cards[0].schedule.usage.max() >= 0.85 * smallest(program)
+
+
+@pytest.mark.parametrize(
+    ("how", "count"), [("its own", 2), ("shared", 0), ("read later", 0), ("not written over", 0), ("second choice", 0)]
+)
+def test_a_result_is_settled_only_if_nothing_can_move_it(how, count):
+    b = Builder()
+    x = b.op(b.batch(TINY))
+    start = b.op(x) if how in ("shared", "read later") else None
+    writes_over = {"not written over": (), "second choice": (1, 0)}.get(how, (0, 1))
+    made = in_slices(b, x, [MIB] * (1 if how == "read later" else 2), MIB, writes_over, start)
+    program = b.finish([b.op(*made, *[start] * (how == "read later"))])
+    assert [len(own) for own in carried.settled_paths(program).values()] == [count]
+
+
+@pytest.mark.parametrize("card_gib", [1, 2, 16, 80])
+def test_a_slot_beside_a_few_scalars_is_too_small_for_a_large_buffer(card_gib):
+    assert Nursery.holding(MIB, 4 << 10, card_gib << 30).slot_bytes + 16 * TINY <= small_limit(card_gib << 30)
+
+
+def test_a_budget_in_which_only_stocks_own_step_fits_is_not_refused():
+    """Stock's kernel writes over an input that a plan cannot move, and so may not count on."""
+    b = Builder()
+    x = b.op(b.batch(TINY), size=20 * MIB, stays="excluded")
+    stock = b.finish([b.op(b.op(x, size=20 * MIB, overwrites=(0,), stays="excluded"), size=TINY)])
+    forms = [Outline(own, stock, ()) for own in (dataclasses.replace(stock, needs_a_plan=True), stock)]
+
+    def choice(card_mib, *unchanged):
+        hardware = Hardware({0: Card("GPU:0", card_mib * MIB)}, lambda: [costs()], lambda card: 1e12)
+        return choosing.choose(choosing.Listed(forms[:1], (), *unchanged), lambda form: hardware, SwapConfig(), None)
+
+    assert isinstance(choice(22).outcome, NoRoomError)
+    assert choice(22, forms[1]).outcome.action == "left_alone"
+    assert choice(10, forms[1]).outcome.needed_bytes == 21 * MIB
