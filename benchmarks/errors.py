@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from unittest import mock
 
 import mtflms
 from benchmarks.trial import COMPARED_STEPS, LARGE_MIB, Trial, cards_of, race
 from benchmarks.workloads import MINI
 from mtflms.pipeline.planning import Hardware
+from mtflms.pipeline.reading import Read
 from mtflms.planner.costs import Cost, Costs
 from mtflms.runtime import hardware
 from mtflms.units import MIB
@@ -35,13 +36,12 @@ def planted(error: Callable[[Costs], Costs]) -> Iterator[None]:
     """What is planned meanwhile is planned with it."""
     for_a_step = hardware.for_a_step
 
-    def wrong(*arguments: object) -> Hardware:
-        right = for_a_step(*arguments)
+    def with_error(right: Hardware) -> Hardware:
+        return dataclasses.replace(right, costs=lambda: list(map(error, right.costs())))
 
-        def costs() -> Sequence[Costs]:
-            return list(map(error, right.costs()))
-
-        return dataclasses.replace(right, costs=costs)
+    def wrong(*arguments: object) -> Callable[[Read], Hardware]:
+        for_a_form = for_a_step(*arguments)
+        return lambda form: with_error(for_a_form(form))
 
     with mock.patch.object(hardware, "for_a_step", wrong):
         yield

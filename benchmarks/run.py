@@ -13,6 +13,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from mtflms import softgpu
@@ -67,6 +68,7 @@ def main() -> int:
     environment = {"TF_CPP_MIN_LOG_LEVEL": "3", "NO_GCE_CHECK": "true", **os.environ, "PYTHONHASHSEED": "0"}
     failed = 0
     for name in flags.tables or tables:
+        started = time.monotonic()
         command = [sys.executable, "-m", "benchmarks.run", "--child", name]
         done = subprocess.run(
             command, env=environment, stderr=subprocess.PIPE, text=True, errors="replace", check=False
@@ -74,6 +76,7 @@ def main() -> int:
         if done.returncode:
             print(f"{name} failed:\n{done.stderr[-4000:]}", file=sys.stderr)
             failed = 1
+        print(f"{name} took {(time.monotonic() - started) / 60:.1f} minutes.", flush=True)
     return failed
 
 
