@@ -26,7 +26,7 @@ from mtflms.graph.step import Step
 from mtflms.graph.variables import bytes_of, variable_of
 from mtflms.pipeline import planning, reading
 from mtflms.pipeline.prepare import Beside, Preparation
-from mtflms.planner.fit import MARGIN_SHARE
+from mtflms.planner.search import MARGIN_SHARE
 from mtflms.planner.state import LEAST_BYTES
 from mtflms.runtime import journal, recovery
 from mtflms.runtime.early_places import EarlyPlaces, budget_of

@@ -126,4 +126,5 @@ def smallest_budget(
     least = planning.smallest_budget(leanest.program, hardware_for(leanest), swap, on_host)
     if leanest.program is not whole.program and least > smaller.largest_op_bytes(whole.program):
         least = min(least, planning.smallest_budget(whole.program, hardware_for(whole), swap, on_host))
+    # Variables that get their places before the plan would get others in another budget.
     return least if on_host is not None else min(least, planning.as_stock(forms.stock.program, hardware_for(whole)))

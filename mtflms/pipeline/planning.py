@@ -17,7 +17,7 @@ from mtflms.planner.costs import ASSUMED_ROOFLINE, Costs
 from mtflms.planner.estimates import stock_profile
 from mtflms.planner.planner import NoRoomError
 from mtflms.planner.program import HOST, Program
-from mtflms.planner.search import Room
+from mtflms.planner.search import MARGIN_SHARE, Room
 from mtflms.units import rounded_up
 
 Action = Literal["rewritten", "ordered", "left_alone", "disabled", "not_planned"]
@@ -38,7 +38,7 @@ class Hardware:
     cards: Mapping[int, Card]
     costs: Callable[[], Sequence[Costs]]
     host_room_bytes: Callable[[int], float]
-    margin_share: float = fit.MARGIN_SHARE
+    margin_share: float = MARGIN_SHARE
     is_unsure: bool = False
     stock_unsplit_bytes: Callable[[int], int] = lambda number: 0
     is_declared: bool = True

@@ -60,7 +60,9 @@ def peak_bytes(program: Program, chains: Chains, card: int) -> int:
         if op.loop:
             outputs = [tensors[tensor] for tensor in op.outputs]
             made_bytes = sum(own.bytes for own in outputs if own.card == card and own.view_of == NONE)
-            extra = max(0, peak_bytes(op.loop.body, chains.bodies[index], card) - made_bytes)
+            kept_bytes = op.loop.body.resident_bytes(card)  # Its constants outlast it.
+            change[[0, end + 1]] += (kept_bytes, -kept_bytes)
+            extra = max(0, peak_bytes(op.loop.body, chains.bodies[index], card) - kept_bytes - made_bytes)
         if extra:
             change[first_tick[index]] += extra
             change[last_tick[index] + 1] -= extra

@@ -12,7 +12,7 @@ import numpy as np
 
 from mtflms.planner import allocator, compaction
 from mtflms.planner.program import NONE, Path, Program
-from mtflms.planner.search import Room, best_schedule, leanest_schedule
+from mtflms.planner.search import MARGIN_SHARE, Room, best_schedule, leanest_schedule
 from mtflms.planner.simulate import Simulation, simulate
 from mtflms.planner.state import arguments_of
 from mtflms.planner.swaps import Gaps, Schedule
@@ -23,13 +23,17 @@ _SQUEEZES = (1.0, 0.9, 0.7, 0.4)  # What a body gets of the room that it could h
 
 @dataclass(frozen=True)
 class CardPlan:
-    """`stock` is the ordered step with nothing moved and nothing repeated. `bodies` are by their loop's op."""
+    """`stock` is the ordered step with nothing moved and nothing repeated. `bodies` are by their loop's op.
+
+    Unless it `holds`, it is a last resort that has failed the replay. A body may still pass within its step.
+    """
 
     room: Room
     stock: Timeline
     schedule: Schedule
     simulation: Simulation
     bodies: Mapping[int, CardPlan]
+    holds: bool = True
 
     @property
     def peak_bytes(self) -> int:
@@ -118,7 +122,19 @@ class CardPlanner:
             bodies = bodies | {index: self.loops[index].plan(rooms[index]) for index in stale}
             if (stale or share == 1) and (plan := self._around(bodies, room, best_schedule)):
                 return plan
-        return self._proven(room) or self._leanest(room)
+        if plan := self._proven(room):
+            return plan
+        plan = self._leanest(room)
+        return dataclasses.replace(plan, holds=_passes(plan.schedule, room))
+
+    def has_a_last_resort(self) -> bool:
+        """In the room that it was made for, be that a part of this card or the whole of a smaller one."""
+        room, settings = self._room, self._room.allocator_settings
+        whole = settings._replace(
+            spare_bytes=min(settings.spare_bytes, int(MARGIN_SHARE * room.card_bytes / (1 - MARGIN_SHARE)))
+        )
+        schedule = self._leanest(room).schedule
+        return all(_passes(schedule, dataclasses.replace(room, allocator_settings=own)) for own in {settings, whole})
 
     def _proven(self, room: Room) -> CardPlan | None:
         if self.least(True).needed_bytes > room.card_bytes:
@@ -128,8 +144,9 @@ class CardPlanner:
             for index, planner in self.loops.items():
                 left_bytes = room.card_bytes - self._beside_loops[index].proven_bytes
                 own = room.with_bytes(max(planner.least(True).needed_bytes, is_generous * left_bytes))
-                bodies[index] = planner._proven(own) or planner._leanest(own)
-            if plan := self._around(bodies, room, _compacted):
+                if body := planner._proven(own):
+                    bodies[index] = body
+            if len(bodies) == len(self.loops) and (plan := self._around(bodies, room, _compacted)):
                 return plan
         return None
 
@@ -176,6 +193,10 @@ class _Beside(NamedTuple):
     used_bytes: int = 0
     hole_bytes: int = 0
     proven_bytes: int = 0
+
+
+def _passes(schedule: Schedule, room: Room) -> bool:
+    return not allocator.failed_requests(schedule, room.card_bytes, room.allocator_settings)
 
 
 def _compacted(timeline: Timeline, room: Room) -> Schedule | None:

@@ -49,7 +49,8 @@ def _settled(outer: _Holders, op: Op) -> list[Path]:
 
     def is_handed_over(path: Path) -> bool:
         own = program.tensors[buffer := program.buffer_of[op.inputs[path.input]]]
-        is_fresh = own.role == "value" and program.ops[own.op].is_familiar and program.ops[own.op].orderable
+        maker = program.ops[own.op]  # A loop may hand on another's buffer.
+        is_fresh = own.role == "value" and maker.is_familiar and maker.orderable and not maker.loop
         is_alike = own.card != HOST and own.bytes == body.tensors[arguments[path.input]].bytes
         return is_fresh and is_alike and outer.only(buffer) is op
 

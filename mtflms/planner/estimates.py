@@ -28,7 +28,7 @@ def worst_order_bytes(program: Program, card: int) -> int:
     for index, op in enumerate(program.ops):
         own = op.workspace_bytes if op.card == card else 0
         if op.loop:
-            own += op.loop.at_once * worst_order_bytes(op.loop.body, card)
+            own += op.loop.at_once * (worst_order_bytes(op.loop.body, card) - op.loop.body.resident_bytes(card))
         made = [buffer for buffer in op.outputs if buffer in values]
         last, most = open_runs.pop(index, (0, 0))
         most = max(most, last + own + sum(values[buffer].bytes for buffer in made))
@@ -73,7 +73,8 @@ def stock_profile(program: Program, card: int, roofline: Roofline) -> Profile:
         op = program.ops[index]
         if op.loop:
             inner = stock_profile(op.loop.body, card, roofline)
-            usage[at] += max(0, inner.peak_bytes - sum(values[t].bytes for t in op.outputs if t in values))
+            counted = op.loop.body.resident_bytes(card) + sum(values[t].bytes for t in op.outputs if t in values)
+            usage[at] += max(0, inner.peak_bytes - counted)
             usage[at] -= sum({b: values[b].bytes for p in op.loop.carried if (b := op.inputs[p]) in values}.values())
             seconds[at] = op.loop.trips * inner.clock[-1]
         elif op.card == card and not program.is_view[index]:

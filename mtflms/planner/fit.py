@@ -13,13 +13,11 @@ from mtflms.planner.estimates import worst_order_bytes
 from mtflms.planner.nursery import small_limit
 from mtflms.planner.planner import NoRoomError, Plan, Planner
 from mtflms.planner.program import HOST, NONE, Program
-from mtflms.planner.search import Room
+from mtflms.planner.search import MARGIN_SHARE, Room
 from mtflms.planner.state import Piece, large_tables, movable_state
 from mtflms.planner.streaming import Streamed, stream
 from mtflms.units import rounded_up
 
-# For what no Program shows: small summaries, and the scratch space of a card's libraries.
-MARGIN_SHARE = 0.02
 _UNORDERED_SHARE = 0.08  # A step that is left alone gets no replay of the allocator, so it gets more to spare.
 _STATE_SHARES = (0.8, 0.6, 0.4, 0.2, 0.0)  # How much of a card its state may keep, in the plans that are compared.
 _GOOD_ENOUGH, _VERY_SLOW = 1.1, 3.0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from mtflms.planner.timeline import Timeline
 _CRAMPED, _ROOMY = 2.0, 2.5  # The room beside the variables, in times what the largest op needs.
 _DIRECT = 1.5  # Cards with this many times the least room copy directly to one another.
 _DEAR_PROOF = 1.3  # If a proof takes this many times the card that a replay does, the replay has to do.
+_NEXT_TRY = 1.02
 _NEARLY_DEAR = 1.2  # A card that has been offered for that reason must do with another allocator's rounding too.
 
 
@@ -87,6 +88,13 @@ class NoRoomError(Exception):
     margin_bytes: int = 0
 
 
+def _more_than(error: NoRoomError, needed_bytes: int) -> NoRoomError:
+    more = max(0, needed_bytes - error.needed_bytes)
+    return dataclasses.replace(
+        error, needed_bytes=error.needed_bytes + more, scattered_bytes=error.scattered_bytes + more
+    )
+
+
 class Planner:
     """Orders a Program once, and plans it for any room. The same input gives the same Plan."""
 
@@ -110,8 +118,10 @@ class Planner:
             for index, op in enumerate(program.ops)
             if op.loop
         }
-        if not is_body:
-            self.timelines = {card: self._with_nursery(card) for card in rooms}
+        self.timelines = {  # What is fixed in a body, the step counts.
+            card: dataclasses.replace(timeline, fixed_bytes=0) if is_body else self._with_nursery(card)
+            for card, timeline in self.timelines.items()
+        }
         self._cards: dict[int, CardPlanner] = {
             card: CardPlanner(
                 program, timeline, rooms[card], {i: own._cards[card] for i, own in self.loops.items()}, settled
@@ -142,12 +152,22 @@ class Planner:
         own = nursery.Nursery.holding(small_bytes, self._largest_small_bytes(card), self.rooms[card].card_bytes)
         return dataclasses.replace(timeline, fixed_bytes=timeline.fixed_bytes + own.bytes, nursery=own)
 
-    def least(self, card: int, dear: float = _DEAR_PROOF) -> NoRoomError:
-        """The smallest capacity with which `plan` is sure to succeed on a card, and the op that sets it."""
-        proven = self._tightest._least(card, is_proven=True)
+    def least(self, card: int) -> NoRoomError:
+        """The smallest capacity with which `plan` succeeds on a card, and the op that sets it.
+
+        If that rests on a replay which fails in just this room, it is a little more than the room.
+        """
+        tightest, room_bytes = self._tightest, self.rooms[card].card_bytes
+        found, proven_bytes = tightest._lesser(card, _DEAR_PROOF), tightest._cards[card].least(True).needed_bytes
+        if found.needed_bytes <= room_bytes < proven_bytes and not tightest._cards[card].has_a_last_resort():
+            return _more_than(found, min(proven_bytes, int(_NEXT_TRY * room_bytes)))
+        return found
+
+    def _lesser(self, card: int, dear: float) -> NoRoomError:
+        proven = self._least(card, is_proven=True)
         if proven.needed_bytes <= dear * (proven.needed_bytes - proven.scattered_bytes):
             return proven
-        replayed = self._tightest._least(card, is_proven=False)
+        replayed = self._least(card, is_proven=False)
         return replayed if dear * replayed.needed_bytes < proven.needed_bytes else proven
 
     def _least(self, card: int, is_proven: bool) -> NoRoomError:
@@ -171,13 +191,25 @@ class Planner:
     def plan(self, rooms: Mapping[int, Room]) -> Plan:
         """Raises NoRoomError."""
         tight = [
-            (self.least(card, _NEARLY_DEAR), room) for card, room in rooms.items() if not self._is_roomy(card, room)
+            (self._tightest._lesser(card, _NEARLY_DEAR), room)
+            for card, room in rooms.items()
+            if not self._is_roomy(card, room)
         ]
         if short := next((least for least, room in tight if least.needed_bytes > room.card_bytes), None):
             raise short
         is_direct = len(rooms) < 2 or all(self._may_be_direct(least, room) for least, room in tight)
-        planner = self if is_direct else self._tightest
-        return planner._plan_of({card: planner._cards[card].plan(room) for card, room in rooms.items()})
+        for planner in self._planners(is_direct):
+            cards = {card: planner._cards[card].plan(room) for card, room in rooms.items()}
+            if (failing := next((card for card, own in cards.items() if not own.holds), None)) is None:
+                return planner._plan_of(cards)
+        assert failing is not None
+        raise _more_than(self.least(failing), rooms[failing].card_bytes + 1)
+
+    def _planners(self, is_direct: bool) -> Iterator[Planner]:
+        if is_direct:
+            yield self
+        if not is_direct or self._tightest is not self:
+            yield self._tightest
 
     def _may_be_direct(self, least: NoRoomError, room: Room) -> bool:
         free_bytes = room.card_bytes - least.resident_bytes

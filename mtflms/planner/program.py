@@ -188,8 +188,9 @@ class Program:
                 yield index, tensor
 
     def resident_bytes(self, card: int) -> int:
-        """The variables, constants and stacks, which count as on the card all of the time."""
-        return sum(tensor.bytes for _, tensor in self.buffers_on(card) if tensor.role != "value")
+        """The variables, constants and stacks, which count as on the card all of the time. So do its loops'."""
+        inside = sum(op.loop.body.resident_bytes(card) for op in self.ops if op.loop)
+        return inside + sum(tensor.bytes for _, tensor in self.buffers_on(card) if tensor.role != "value")
 
     def constant_bytes(self, card: int) -> int:
         inside = sum(op.loop.body.constant_bytes(card) for op in self.ops if op.loop)

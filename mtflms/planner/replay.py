@@ -15,7 +15,7 @@ from mtflms.planner.timeline import Body, Step
 GUESSES = 8  # So many seeds cover what kernels that are not familiar may do.
 
 _TRIPS_ALONE = 3  # For a body whose loop is not known yet.
-_MOST_TRIPS = 8
+_MOST_TRIPS = 8  # A loop whose layout has not repeated by then is left to the headroom.
 
 Request = tuple[int, int, int, Block | None]  # Its step, its buffer or NONE, its size, and where it went if anywhere.
 Blocks = dict[int, Block | None]
@@ -38,7 +38,7 @@ class _Run(NamedTuple):
 
 
 class Replay:
-    """`fixed_bytes` and `is_familiar` are as in a Timeline and a Step, for all its loops too."""
+    """It `is_familiar` if each of its steps is, in its loops too."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._timeline, steps = schedule.timeline, schedule.timeline.steps
@@ -62,7 +62,6 @@ class Replay:
             self._dying[last].append((buffer, fence))
         self._bodies = {at: Replay(own.body.schedule) for at, own in enumerate(steps) if own.body and own.body.schedule}
         inner = self._bodies.values()
-        self.fixed_bytes: int = self._timeline.fixed_bytes + sum(own.fixed_bytes for own in inner)
         self.is_familiar: bool = all(step.is_familiar for step in steps) and all(own.is_familiar for own in inner)
 
     def requests(self, arena: Arena, doubt: float = 0.0, borrows: bool = False, seed: int = 0) -> Iterator[Request]:

@@ -21,6 +21,9 @@ from mtflms.planner.simulate import host_peak_bytes, simulate
 from mtflms.planner.swaps import Gaps, Schedule, schedule_swaps
 from mtflms.planner.timeline import Timeline, activation_peak
 
+# For what no Program shows: small summaries, and the scratch space of a card's libraries.
+MARGIN_SHARE = 0.02
+
 _PATIENCES = (0.35, 0.15, 0.8)
 _COARSE_PRICES = 7
 _REFINEMENTS, _MORE_REFINEMENTS = 3, 5

@@ -17,10 +17,13 @@ from mtflms.pipeline.reading import Read
 from mtflms.planner import fit
 from mtflms.planner.costs import Costs
 from mtflms.planner.program import HOST, Program
+from mtflms.planner.search import MARGIN_SHARE
 from mtflms.units import MIB
 
 if TYPE_CHECKING:
     from mtflms.runtime.plan import Question
+
+_USABLE_MARGIN = 0.75
 
 
 def for_a_step(
@@ -86,16 +89,13 @@ def for_a_step(
 
 
 def used_margin_share(cards: Mapping[int, Card], swap: SwapConfig | None) -> float:
-    """What earlier runs have left on the cards, if it is little enough to be what the margin was kept for."""
-    kept = min(
-        (
-            planning.budget_bytes(card, swap) / planning.budget_bytes(card._replace(taken_bytes=0), swap)
-            for card in cards.values()
-        ),
-        default=1,
-    )
-    share = (1 - fit.MARGIN_SHARE) * (1 / kept - 1)
-    return share if share < fit.MARGIN_SHARE else 0.0
+    """What earlier runs have left on every card, if it is little enough to be what the margin was kept for."""
+    shares = [
+        (1 - MARGIN_SHARE)
+        * (planning.budget_bytes(card._replace(taken_bytes=0), swap) / planning.budget_bytes(card, swap) - 1)
+        for card in cards.values()
+    ]
+    return min(shares) if shares and max(shares) < _USABLE_MARGIN * MARGIN_SHARE else 0.0
 
 
 def variable_bytes(program: Program, card: int, on_host: Collection[str] = ()) -> int:
@@ -105,7 +105,7 @@ def variable_bytes(program: Program, card: int, on_host: Collection[str] = ()) -
 def _claimed(card: Card, session: Session, budget_bytes: int, own_bytes: int) -> Card:
     wanted_bytes = budget_bytes - own_bytes
     got_bytes = allocators.claim(card, session, wanted_bytes)
-    if wanted_bytes - got_bytes < fit.MARGIN_SHARE / 2 * budget_bytes:
+    if wanted_bytes - got_bytes < MARGIN_SHARE / 2 * budget_bytes:
         return card
     taken = card.limit_bytes - got_bytes - own_bytes
     return card._replace(taken_bytes=taken, unreachable_bytes=taken - card.taken_bytes)

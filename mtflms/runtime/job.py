@@ -19,7 +19,7 @@ from mtflms.graph.capture.session_graph import SessionGraph
 from mtflms.graph.ibm_options import Limits
 from mtflms.graph.nodes import SCOPE
 from mtflms.pipeline.model_facts import ModelFacts
-from mtflms.planner.fit import MARGIN_SHARE
+from mtflms.planner.search import MARGIN_SHARE
 from mtflms.runtime.process import PROCESS
 
 if TYPE_CHECKING:

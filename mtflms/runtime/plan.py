@@ -42,6 +42,7 @@ from mtflms.planner.costs import Costs
 from mtflms.planner.pinned import Growth
 from mtflms.planner.planner import NoRoomError
 from mtflms.planner.program import Program
+from mtflms.planner.search import MARGIN_SHARE
 from mtflms.report import terminal
 from mtflms.runtime import card_checks, journal
 from mtflms.runtime import hardware as machine
@@ -103,7 +104,7 @@ class Question:
 
     @property
     def margin_share(self) -> float:
-        return fit.MARGIN_SHARE if self.has_usual_margin else self.job.margin_share + self.more_margin
+        return MARGIN_SHARE if self.has_usual_margin else self.job.margin_share + self.more_margin
 
     def hosts(self, swap: SwapConfig | None, used: Sequence[int]) -> Hosts:
         given, is_remote = (swap or SwapConfig())._host_budget_bytes(), self.session and self.session.target
@@ -262,7 +263,7 @@ def make_plan(question: Question) -> Plan:
             assert swap is not None
             if question.measured and question.growth > 1:
                 return make_plan(dataclasses.replace(question, growth=1))
-            is_wider = question.margin_share > fit.MARGIN_SHARE or machine.used_margin_share(hardware.cards, swap)
+            is_wider = question.margin_share > MARGIN_SHARE or machine.used_margin_share(hardware.cards, swap)
             if is_wider and not question.has_usual_margin:
                 return make_plan(dataclasses.replace(question, has_usual_margin=True))
             if _may_hope(question, read, hardware, swap):

@@ -23,7 +23,7 @@ from mtflms.graph.capture.fetches import inputs_of
 from mtflms.graph.nodes import reached_from
 from mtflms.graph.op_types import BATCH_SOURCES, written_inputs
 from mtflms.patches import Stock
-from mtflms.planner.fit import MARGIN_SHARE
+from mtflms.planner.search import MARGIN_SHARE
 from mtflms.report.model import Report
 from mtflms.runtime import failures, journal
 from mtflms.runtime.job import Job

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mtflms.devices.cards import Card, PeakMeter, Session
 from mtflms.findings import Finding, Severity
-from mtflms.planner.fit import MARGIN_SHARE
+from mtflms.planner.search import MARGIN_SHARE
 from mtflms.report.model import Device
 from mtflms.runtime.hardware import variable_bytes
 from mtflms.runtime.plan import Plan

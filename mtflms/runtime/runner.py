@@ -21,7 +21,7 @@ from mtflms.graph.nodes import Shape
 from mtflms.graph.passes.sizes import Watch
 from mtflms.graph.step import Step
 from mtflms.pipeline.prepare import Preparation
-from mtflms.planner.fit import MARGIN_SHARE
+from mtflms.planner.search import MARGIN_SHARE
 from mtflms.runtime import journal, measuring, pace, recovery, serving
 from mtflms.runtime.job import Job
 from mtflms.runtime.plan import Plan, Question, collector_paused, make_plan

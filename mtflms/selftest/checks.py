@@ -15,7 +15,7 @@ from mtflms.devices import calibration, cards, options, probes
 from mtflms.devices.cards import Card
 from mtflms.errors import ConfigError, MtflmsError
 from mtflms.frontends.rewrite import rewrite
-from mtflms.planner.fit import MARGIN_SHARE
+from mtflms.planner.search import MARGIN_SHARE
 from mtflms.redaction import redacted
 from mtflms.runtime import journal, recovery
 from mtflms.runtime.card_checks import require_a_card

@@ -65,7 +65,7 @@ def swapped(how):
     own, names = plan.cards[0], [tensor.name for tensor in plan.program.tensors]
     timeline = own.schedule.timeline
     replay = Replay(own.schedule)
-    arena = Arena(own.room.unsplit_bytes).extend(runs.BUDGET_BYTES - replay.fixed_bytes)
+    arena = Arena(own.room.unsplit_bytes).extend(runs.BUDGET_BYTES - timeline.fixed_bytes)
     replayed = {
         names[buffer]: block[0]
         for position, buffer, _, block in replay.requests(arena)
@@ -236,6 +236,7 @@ CUTS = {
     "one column": lambda x: x[:, 3],
     "the last axis": lambda x: x[..., :8],
     "a corner": lambda x: x[:8, :8],
+    "at most all columns": lambda x: x[:64, : tf.minimum(tf.random.uniform([], 5, 9, tf.int32), 128)],
     "short rows": lambda x: tf.reshape(x, [-1, 4])[:64],
 }
 

@@ -7,6 +7,7 @@ import pytest
 from mtflms.planner import collectives, fit
 from mtflms.planner.planner import NoRoomError
 from mtflms.planner.program import HOST
+from mtflms.planner.search import MARGIN_SHARE
 from mtflms.units import MIB
 from tests.planner import executor, programs
 from tests.planner.programs import TINY, Builder
@@ -111,7 +112,7 @@ def test_ranks_with_other_budgets_links_batches_and_summaries_never_wait_for_eac
 def test_as_many_are_under_way_as_the_window_holds(seed):
     program, turns = data_parallel(seed, scale=8), [f"gradient_{layer}" for layer in layers_in_turn(seed)]
     size = {op.name: program.tensors[op.inputs[0]].bytes for op in program.ops if op.is_collective}
-    window_bytes = collectives.window_bytes(128 * MIB * (1 - fit.MARGIN_SHARE))
+    window_bytes = collectives.window_bytes(128 * MIB * (1 - MARGIN_SHARE))
     behind = waits(planned(program, 128))
     for turn, own in enumerate(turns):
         earlier = turns[:turn][::-1]

@@ -11,13 +11,16 @@ from mtflms.pipeline import choosing
 from mtflms.pipeline.accounts import Outline
 from mtflms.pipeline.planning import Hardware
 from mtflms.planner import carried
+from mtflms.planner.allocator import failed_requests
 from mtflms.planner.arena import Arena
 from mtflms.planner.fit import fit
 from mtflms.planner.nursery import Nursery, small_limit
 from mtflms.planner.planner import NoRoomError
+from mtflms.planner.program import Op
 from mtflms.planner.replay import Replay
 from mtflms.units import MIB
-from tests.planner.programs import TINY, Builder, costs, rooms
+from tests.planner.edited import check
+from tests.planner.programs import TINY, Builder, costs, random_program, rooms
 from tests.planner.test_fit import assert_safe
 
 SEEDS = range(25)
@@ -59,7 +62,7 @@ def test_from_the_smallest_card_on_each_request_in_each_trip_finds_a_hole(seed, 
     for card_bytes in (int(share * smallest(program)) for share in (1, 1.2, 1.7)):
         plan = fit(program, rooms(program, card_bytes)).plan
         replay = Replay(plan.cards[0].schedule)
-        arena = Arena(plan.cards[0].room.unsplit_bytes).extend(card_bytes - replay.fixed_bytes)
+        arena = Arena(plan.cards[0].room.unsplit_bytes).extend(card_bytes - plan.cards[0].schedule.timeline.fixed_bytes)
         assert all(block for *_, block in replay.requests(arena))
         assert_safe(program, rooms(program, card_bytes), plan.edits(), runs=2)
 
@@ -82,6 +85,37 @@ def test_a_result_is_settled_only_if_nothing_can_move_it(how, count):
     made = in_slices(b, x, [MIB] * (1 if how == "read later" else 2), MIB, writes_over, start)
     program = b.finish([b.op(*made, *[start] * (how == "read later"))])
     assert [len(own) for own in carried.settled_paths(program).values()] == [count]
+
+
+def test_what_a_loop_hands_on_is_not_taken_for_a_buffer_of_its_own():
+    b = Builder()
+    x = b.op(b.batch(TINY))
+    (first,) = in_slices(b, x, [MIB], MIB)
+    program = b.finish(in_slices(b, x, [MIB], MIB, start=first))
+    assert [len(own) for own in carried.settled_paths(program).values()] == [1, 0]
+
+
+def test_a_constant_in_a_loop_takes_its_room_for_the_whole_step():
+    b, body = Builder(), Builder()
+    x = b.op(b.batch(TINY))
+    total = body.argument(b, x, carried=True)
+    table = body.add(Op("", "Const", 0, orderable=False, pure=False), [{"bytes": 20 * MIB, "role": "constant"}])
+    (made,) = b.loop(body.finish_body([body.op(total, table)]), [x], [], 3)
+    program = b.finish([b.op(b.op(made, size=30 * MIB), size=TINY)])
+    assert 51 * MIB <= smallest(program) <= 54 * MIB
+    plan = fit(program, rooms(program, smallest(program))).plan
+    assert check(program, plan.edits(), {0: smallest(program)})[0] >= 51 * MIB
+
+
+@pytest.mark.parametrize("seed", [*range(2, 80, 4), 266, 370])
+def test_a_plan_with_no_proof_has_passed_the_replay(seed):
+    program = random_program(seed)
+    with pytest.raises(NoRoomError) as refusal:
+        fit(program, rooms(program, 1))
+    for own in fit(program, rooms(program, refusal.value.needed_bytes)).plan.cards.values():
+        assert own.schedule.proven_bytes or not failed_requests(
+            own.schedule, own.room.card_bytes, own.room.allocator_settings
+        )
 
 
 @pytest.mark.parametrize("card_gib", [1, 2, 16, 80])

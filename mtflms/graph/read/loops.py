@@ -79,16 +79,25 @@ def _add_loop(outer: Builder, frame: Frame) -> None:
     condition = reached_from([name for name, node in own.items() if node.op == "LoopCond"], inside)
     body.unordered = reached_from([*switches, *frame.exits], inside).union(nexts, [n.name for n in merges.values()])
     _add_members(body, frame)
+    paths = _paths(nodes, frame, merges, nexts)
+    for path in paths:  # It may carry a few rows, and with them all that they are cut from.
+        (argument,), shown = (
+            body.ops[path.input].outputs,
+            body.tensors[body.owner(body.tensor_index[f"{nexts[path.result]}:0"])],
+        )
+        if shown.role == "value" and shown.card == (own_tensor := body.tensors[argument]).card:
+            body.tensors[argument] = own_tensor._replace(bytes=max(own_tensor.bytes, shown.bytes))
     reading = body.finish(nexts, [f"{name}:0" for name in nexts])
 
     made = []
     for end in map(nodes.__getitem__, frame.exits):
-        card = body.tensors[body.tensor_index[end.inputs[0]]].card
-        made.append(outer.add_tensor(end.output(), end.dtype(), outer.operand(end.output(), card), card))
+        card = body.tensors[last := body.tensor_index[end.inputs[0]]].card
+        operand, held = outer.operand(end.output(), card), body.tensors[body.owner(last)]
+        size_bytes = max(aligned(operand.bytes), held.bytes if operand.bytes and held.role == "value" else 0)
+        made.append(outer.add_tensor(end.output(), end.dtype(), operand, card, bytes=size_bytes))
     arguments = [op.outputs[0] for op in body.ops[: len(enters)]]
     written = [outer.owner(t) for t, own in zip(inputs, arguments, strict=True) if own in reading.program.writers]
     trips, at_once = _trips(context, frame), enters[0].attrs["parallel_iterations"].i
-    paths = _paths(nodes, frame, merges, nexts)
     sums = tuple(path for path in paths if path.output != NONE and _is_a_sum(nodes, nexts[path.result]))
     op = Op(
         frame.name,

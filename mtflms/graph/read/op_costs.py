@@ -33,7 +33,7 @@ class Operand(NamedTuple):
 
 _ROW_ALIGNMENT = 64
 _VIEWS = ALIASES | {"ReadVariableOp"}
-_ALIASES_IF_SAME_SIZE = REDUCTIONS | names("Tile BroadcastTo Pad PadV2 Slice")
+_ALIASES_IF_SAME_SIZE = REDUCTIONS | names("Tile BroadcastTo Pad PadV2")
 # The inputs that a kernel tries to write its output over, in turn.
 _OVERWRITTEN = {
     op_type: positions
@@ -101,7 +101,7 @@ def viewed_input(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operan
             return 0
         moved = [axis for axis in inputs[1].values if inputs[0].shape[axis] != 1]
         return 0 if moved and moved == sorted(moved) else None
-    if kind in ("Slice", "StridedSlice") and _takes_whole_rows(node, inputs, outputs[0]):
+    if kind in ("Slice", "StridedSlice") and _takes_whole_rows(node, inputs):
         return 0
     if kind in _ALIASES_IF_SAME_SIZE or (kind in ("AddN", "Pack") and len(inputs) == 1):
         return 0 if inputs[0].bytes == outputs[0].bytes else None
@@ -116,18 +116,36 @@ def _has_aligned_rows(whole: Operand) -> bool:
     return bool(whole.shape) and whole.bytes // whole.shape[0] % _ROW_ALIGNMENT == 0
 
 
-def _takes_whole_rows(node: Node, inputs: Sequence[Operand], made: Operand) -> bool:
-    whole = inputs[0]
+def _takes_whole_rows(node: Node, inputs: Sequence[Operand]) -> bool:
+    """It goes by masks and constants, since a shape may be only the most that the data allows."""
+    whole, begin, ends = inputs[0], inputs[1].values, inputs[2].values
     if node.op == "Slice":
-        return made.shape[1:] == whole.shape[1:] and _has_aligned_rows(whole)
-    if set(inputs[3].values) != {1}:
-        return False
-    new, shrunk, rest = (node.attrs[f"{own}_mask"].i for own in ("new_axis", "shrink_axis", "ellipsis"))
-    first = next(at for at in itertools.count() if not new >> at & 1)
-    if made.elements == whole.elements or rest >> first & 1:
-        return made.elements == whole.elements
-    rows = 1 if shrunk >> first & 1 else made.shape[first]
-    return made.elements == rows * math.prod(whole.shape[1:]) and _has_aligned_rows(whole)
+        each = zip(whole.shape, ends, begin or [None] * len(ends), strict=False)
+        is_whole = [size == length or (size, start) == (-1, 0) for length, size, start in each]
+    else:
+        is_whole = _whole_axes(node, whole.shape, begin, ends, inputs[3].values)
+    return bool(is_whole) and all(is_whole[1:]) and (is_whole[0] or _has_aligned_rows(whole))
+
+
+def _whole_axes(node: Node, shape: Shape, begin: Shape, end: Shape, strides: Shape) -> list[bool]:
+    """Of a StridedSlice's input. There are none unless each stride is 1."""
+    if set(strides) != {1}:
+        return []
+
+    def has(mask: str, at: int) -> bool:
+        return bool(node.attrs[f"{mask}_mask"].i >> at & 1)
+
+    named = [at for at in range(len(strides)) if has("ellipsis", at) or not has("new_axis", at)]
+    found: list[bool] = []
+    for at in named:
+        if has("ellipsis", at):
+            found += [True] * (len(shape) - len(named) + 1)
+        elif has("shrink_axis", at):
+            found.append(shape[len(found)] == 1)
+        else:
+            reaches_the_end = has("end", at) or (bool(end) and end[at] >= shape[len(found)])
+            found.append(reaches_the_end and (has("begin", at) or begin[at : at + 1] == (0,)))
+    return found + [True] * (len(shape) - len(found))
 
 
 def overwritten_inputs(node: Node, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> tuple[int, ...]:
