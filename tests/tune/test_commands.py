@@ -65,7 +65,7 @@ def _run_all():
     runs = {"named": mtflms("plan", "--model=t5-tiny", "--card=t4", "--batch=2", "--length=64", "--html=plan.html")}
     runs["own"] = mtflms("plan", "--json", "--card=1MiB", "--length=256,64", "t5", "--model_dir=kept", *TINY)
     runs["large"] = mtflms("plan", "--json", "--card=8GiB", *LM)
-    smallest = runs["large"].json["smallest_card_bytes"] // MIB
+    smallest = runs["large"].json["smallest_card_bytes"] / MIB
     runs["smallest"] = mtflms(*LM, "--model_dir=smallest", cards_mib=[smallest])
     runs["speed"] = mtflms("tune", f"--card={smallest}MiB", "--link=100MB/s", "--out=tuned.gin", *LM)
     flags = ("--json", f"--card={smallest}MiB", "--host=4MiB", "--link=1GB/s")
@@ -78,7 +78,7 @@ def _run_all():
     off = ("--gin_param=SwapConfig.enabled=False", "--card=12MiB")
     runs["off"] = mtflms("plan", *off, "run", "plain.py", "graph")
     runs["session"] = mtflms("plan", "--json", "run", "session.py", cards_mib=[20])
-    smallest = runs["session"].json["smallest_card_bytes"] // MIB
+    smallest = runs["session"].json["smallest_card_bytes"] / MIB
     runs |= {f"session on {n}": mtflms("run", "session.py", cards_mib=[n]) for n in (smallest, 28)}
     runs["no_card"] = mtflms("plan", *LM)
     return {name: list(done) for name, done in runs.items()}, _read_and_built()
@@ -131,7 +131,7 @@ def test_a_named_model_on_a_named_card(runs, folder):
 def test_a_command_that_cannot_fit_exits_4_and_its_model_dir_is_neither_read_nor_written(runs, folder):
     answer = runs["own"].json
     assert (runs["own"].status, answer["fits"], answer["stock_fits"], answer["slowdown"]) == (4, False, False, None)
-    assert f"--card {answer['smallest_card_bytes'] // MIB}MiB" in runs["own"].stderr
+    assert f"--card {answer['smallest_card_bytes'] / MIB:g}MiB" in runs["own"].stderr
     assert sorted(path.name for path in (folder / "kept").iterdir()) == ["checkpoint", "model.ckpt-7.index"]
 
 
