@@ -73,11 +73,18 @@ TAPE_GRADIENT = Patch("tensorflow.python.eager.backprop:GradientTape", "gradient
 
 # Eager variables, which may be made on the host.
 _VARIABLES = "tensorflow.python.ops.resource_variable_ops"
-VARIABLE_INIT = Patch(f"{_VARIABLES}:ResourceVariable", "_init_from_args")
+VARIABLE_INITS = [  # The second makes those of a function's first trace.
+    Patch(f"{_VARIABLES}:ResourceVariable", "_init_from_args"),
+    Patch("tensorflow.python.eager.polymorphic_function.polymorphic_function:UnliftedInitializerVariable", "__init__"),
+]
 VARIABLE_HANDLE = Patch(_VARIABLES, "_variable_handle_from_shape_and_dtype")
 VARIABLE_DEVICE = Patch(f"{_VARIABLES}:BaseResourceVariable", "device")
 VARIABLE_ACCESSES = [Patch(f"{_VARIABLES}:BaseResourceVariable", name) for name in ("read_value", "assign")]
 RANDOM_SEED = Patch("tensorflow.python.framework.random_seed", "get_seed")
+RANDOM_DRAWS = [
+    Patch("tensorflow.python.ops.gen_random_ops", name)
+    for name in ("random_uniform", "random_standard_normal", "truncated_normal")
+]
 EAGER_OP = Patch("tensorflow.python.pywrap_tfe", "TFE_Py_FastPathExecute")
 COLOCATE_WITH = Patch("tensorflow.python.framework.ops", "_colocate_with_for_gradient")
 

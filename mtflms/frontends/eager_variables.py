@@ -36,13 +36,16 @@ from mtflms.runtime.process import PROCESS
 
 _COPIES, _NEARLY_EMPTY = 3, 0.25  # An initializer makes three, as in `random * scale + mean`.
 # Its `card` is that of a variable on the host, while code is colocated with it. `making` is the device scope of an
-# initializer that runs on the host.
+# initializer that runs on the host, unless it `has_left` that for a draw.
 _scope = threading.local()
 
 
 def install() -> None:
-    patches.VARIABLE_INIT.add(_init)
+    for patch in patches.VARIABLE_INITS:
+        patch.add(_init)
     patches.RANDOM_SEED.add(_get_seed)
+    for patch in patches.RANDOM_DRAWS:
+        patch.add(_draw)
     patches.VARIABLE_HANDLE.add(_handle)
     patches.VARIABLE_DEVICE.add(_device)
     patches.COLOCATE_WITH.add(_colocate_with)
@@ -110,10 +113,10 @@ def _init(stock: Stock, variable: ResourceVariable, *args: Any, **kwargs: Any) -
     if card and budget_bytes and _places().taken[card.name] + _COPIES * size_bytes > _NEARLY_EMPTY * budget_bytes:
 
         def made_on_host() -> object:
-            with contextlib.ExitStack() as scope:
+            with contextlib.ExitStack() as whole, contextlib.ExitStack() as scope:
                 scope.enter_context(tf.device(host_of(card.name)))
-                _scope.making = scope, context.context().device_name
-                scope.callback(vars(_scope).pop, "making", None)
+                _scope.making, _scope.has_left = (scope, context.context().device_name), False
+                whole.callback(vars(_scope).pop, "making", None)
                 return value() if callable(value) else tf.convert_to_tensor(value, kwargs.get("dtype"))
 
         kwargs["initial_value"] = made_on_host
@@ -125,7 +128,17 @@ def _get_seed(stock: Stock, op_seed: object) -> object:
     scope, host = getattr(_scope, "making", (None, ""))
     if scope and op_seed is not None and context.context().device_name == host:
         scope.close()
+        _scope.has_left = True
     return stock(op_seed)
+
+
+def _draw(stock: Stock, *args: Any, **kwargs: Any) -> tf.Tensor:
+    """What an initializer does with such a draw is for the host again."""
+    drawn = stock(*args, **kwargs)
+    if vars(_scope).pop("has_left", False) and hasattr(_scope, "making"):
+        scope, host = _scope.making
+        scope.enter_context(tf.device(host))
+    return drawn
 
 
 def _handle(stock: Stock, shape: object, dtype: tf.DType, *args: Any, **kwargs: Any) -> tf.Tensor:

@@ -72,7 +72,13 @@ class Refused:
             )
         if limits.most_bytes(card.limit_bytes) < min(error.needed_bytes, card.limit_bytes):
             smallest += " (and raise autotune_gpu_mem or TF_LMS_SIMULATOR_MEM_RATIO, which hold the budget down)"
-        budget = format_size(planning.budget_bytes(card, self.swap))
+        budget_bytes = planning.budget_bytes(card, self.swap)
+        if self.on_host and self.swap.offload_state:
+            less = planning.smallest_budget(self.program, self.hardware, self.swap, self.on_host)
+            if less < budget_bytes:
+                flag = gin_flag("SwapConfig.budget", size_to_paste(less))
+                smallest += f"\nA lower one works too, since more variables then start on the host: {flag}"
+        budget = format_size(budget_bytes)
         return DoesNotFitError(
             f"The step cannot fit in {budget} on {card.label}. {self.cause}",
             f"The smallest budget that works: {smallest}\n{self._way_to_need_less(model, limits)}",

@@ -230,6 +230,7 @@ class _Card:
             timeline,
             small_bytes=self._small_bytes(timeline, earliest, latest),
             largest_small_bytes=max(self.small.values(), default=0),
+            stacked_bytes=sum(self.small.get(buffer, 0) for buffer in self._stacked()),
             early=tuple(dict.fromkeys(self._early(earliest))),
             is_irregular=bool(arrives[0])
             or any(op.type in _BRANCHING and self._followed(op.inputs + op.outputs) for op in program.ops),
@@ -254,6 +255,10 @@ class _Card:
             change[earliest[program.tensors[buffer].op]] += small[buffer]
             change[until + 1] -= small[buffer]
         return int(np.cumsum(change).max())
+
+    def _stacked(self) -> set[int]:
+        ops = (op for op in self.program.ops if op.stack and op.card == self.card and not op.loop)
+        return {self.program.buffer_of[tensor] for op in ops for tensor in op.inputs}
 
     def _is_remade(self, op: int) -> bool:
         """A view of a followed buffer is made again on each copy, and then needs its other inputs again."""

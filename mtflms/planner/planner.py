@@ -139,6 +139,14 @@ class Planner:
             (own._small_bytes(card) for own in self.loops.values()), default=0
         )
 
+    def _stacked_bytes(self, card: int) -> int:
+        inner = (
+            loop.trips * self.loops[at]._stacked_bytes(card)
+            for at, op in enumerate(self.program.ops)
+            if (loop := op.loop)
+        )
+        return self.timelines[card].stacked_bytes + sum(inner)
+
     def _largest_small_bytes(self, card: int) -> int:
         return max(
             [self.timelines[card].largest_small_bytes, *(own._largest_small_bytes(card) for own in self.loops.values())]
@@ -146,7 +154,7 @@ class Planner:
 
     def _with_nursery(self, card: int) -> Timeline:
         """It serves the loops too. A step with no large buffer needs none."""
-        timeline, small_bytes = self.timelines[card], self._small_bytes(card)
+        timeline, small_bytes = self.timelines[card], self._small_bytes(card) + self._stacked_bytes(card)
         if not (timeline.size or self.loops):
             return dataclasses.replace(timeline, fixed_bytes=timeline.fixed_bytes + small_bytes)
         own = nursery.Nursery.holding(small_bytes, self._largest_small_bytes(card), self.rooms[card].card_bytes)

@@ -74,6 +74,7 @@ class Timeline:
         gated: Those that arrive just before the step that lists them, and no sooner. See Note [Receives].
         is_irregular: Whether its requests differ from one time to the next, by a branch or by what a loop carries.
         small_bytes: The most that the small buffers take at once, and `largest_small_bytes` that one of them does.
+        stacked_bytes: The small buffers that it puts on stacks which stay on the card.
         early: The unchained ops that would make a small buffer before the nursery is there.
         late: The ops that can wait for the end of the nursery, since nothing waits for them.
     """
@@ -88,6 +89,7 @@ class Timeline:
     constant_bytes: int = 0
     small_bytes: int = 0
     largest_small_bytes: int = 0
+    stacked_bytes: int = 0
     early: tuple[int, ...] = ()
     late: tuple[int, ...] = ()
     nursery: Nursery = field(default_factory=Nursery)

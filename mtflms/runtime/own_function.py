@@ -106,6 +106,8 @@ def _repack(variables: Sequence[tuple[tf.Tensor, tf.DType]]) -> None:
         ]
         try:
             for handle, dtype in variables:
+                # One that has been looked up in would take a copy of its value, and leave a hole below itself.
+                tf.raw_ops.DisableCopyOnRead(resource=handle)
                 tf.raw_ops.AssignVariableOp(resource=handle, value=tf.zeros([0], dtype))
         finally:
             for (handle, _), value in sorted(

@@ -3,6 +3,7 @@
 Stock's run comes first, on the large cards. Then mtflms is switched on, and the same code runs on the small ones.
 """
 
+import functools
 import gc
 
 import numpy as np
@@ -115,6 +116,23 @@ def _seeded_and_eager(cards):
         first = gradient(np.resize(ROWS, [640, WIDTH]))
         optimizer.apply_gradients([(first, own) for own in weights])
     return [own.numpy() for own in weights]
+
+
+def _built_in_a_trace(cards):
+    """The card has no room for all the first values at once, nor for the arithmetic on the seeded one."""
+    made = [layers.Dense(width, "tanh") for width in (1024, WIDTH) * 4]
+    made.append(layers.Dense(2560, kernel_initializer=lambda shape, dtype: tf.random.uniform(shape, -0.1, 0.1, seed=3)))
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(functools.reduce(lambda x, layer: layer(x), made, x) ** 2)
+        weights = tape.watched_variables()
+        for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
+            weight.assign_sub(0.1 * gradient)
+        return loss
+
+    return [np.array([step(ROWS) for _ in range(2)]), *(layer.kernel.numpy() for layer in made)]
 
 
 def _odd_inputs(cards):
@@ -230,6 +248,7 @@ PROGRAMS = {
         _recurrent,
         _two_functions,
         _seeded_and_eager,
+        _built_in_a_trace,
         _odd_inputs,
         _fused_and_large,
         _session,
@@ -274,4 +293,6 @@ def test_it_trains_as_in_stock_on_a_card_that_stock_does_not_fit(both):
 
 def test_the_card_does_the_work(both):
     assert both["report"]["placement"]["gpu_flop_share"] > 0.99
-    assert runs.alarms(both["report"]) == ["update_on_host"] * both["name"].endswith(("_table", "_fused_and_large"))
+    assert runs.alarms(both["report"]) == ["update_on_host"] * both["name"].endswith(
+        ("_table", "_fused_and_large", "_trace")
+    )

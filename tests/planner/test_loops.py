@@ -118,6 +118,16 @@ def test_a_plan_with_no_proof_has_passed_the_replay(seed):
         )
 
 
+def test_the_nursery_has_room_for_the_small_buffers_that_all_trips_stack_up():
+    b, body = Builder(), Builder()
+    x = b.op(b.batch(TINY))
+    following = body.op(body.argument(b, x, carried=True))
+    pushed = body.op(body.op(following, size=4 << 10), size=0, stack="kept", pure=False)
+    program = b.finish(b.loop(body.finish_body([body.op(following, pushed)]), [x], [], 50))
+    nursery = fit(program, rooms(program, 64 * MIB)).plan.cards[0].schedule.timeline.nursery
+    assert nursery.slots * (nursery.slot_bytes // (4 << 10)) >= 50
+
+
 @pytest.mark.parametrize("card_gib", [1, 2, 16, 80])
 def test_a_slot_beside_a_few_scalars_is_too_small_for_a_large_buffer(card_gib):
     assert Nursery.holding(MIB, 4 << 10, card_gib << 30).slot_bytes + 16 * TINY <= small_limit(card_gib << 30)
