@@ -88,8 +88,11 @@ def may_replan(plan: Plan) -> bool:
     return is_alone and plan.decision.action == "rewritten" and os.environ.get("MTFLMS_REPLAN") != "0"
 
 
-def with_fresh_costs(plan: Plan, question: Question, seconds: float) -> Question | None:
-    """None if they give no hope of a faster plan. `question` is the plan's, as things are now."""
+def with_fresh_costs(plan: Plan, question: Question) -> Question | None:
+    """None if they give no hope of a faster plan. `question` is the plan's, as things are now.
+
+    The hope is not capped by the measured step: kernels that are timed a tenth too slow would leave none.
+    """
     assert plan.decision.fitted is not None
     program, cards = plan.read.reading.program, plan.decision.fitted.plan.cards
     hosts = question.hosts(plan.swap, list(cards))
@@ -104,10 +107,9 @@ def with_fresh_costs(plan: Plan, question: Question, seconds: float) -> Question
     added = max(
         _seconds_on(plan.decision.fitted.plan, card, links[card]) - own.stock.seconds for card, own in cards.items()
     )
-    gain = min(slower * added, seconds - slower * least_seconds)
     is_same = 1 / _OTHER_BALANCE < slower * link_now / link < _OTHER_BALANCE
-    repays = gain * _STEPS_TO_COME > (plan.report.value.planning_seconds or 0)
-    if is_same or gain < _LEAST_GAIN * slower * least_seconds or not repays:
+    repays = slower * added * _STEPS_TO_COME > (plan.report.value.planning_seconds or 0)
+    if is_same or added < _LEAST_GAIN * least_seconds or not repays:
         return None
     terminal.print_line("the kernels or the link are not as planned for, so another plan is tried")
     return dataclasses.replace(question, costs=fresh)

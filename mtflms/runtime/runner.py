@@ -221,7 +221,7 @@ class Runner:
     def _on_trial(self, plan: Plan, own: pace.Pace) -> Plan:
         try:
             with step_under_way():  # The probes' tensors are no loss of room for another session.
-                question = pace.with_fresh_costs(plan, self._asked_again(plan), own.expected_seconds)
+                question = pace.with_fresh_costs(plan, self._asked_again(plan))
             if question is None:
                 return plan
             other = make_plan(question)

@@ -21,6 +21,7 @@ SCRIPTS = {
     "the new plan is faster": (0, lambda step: 90 if step < 4 else 40, "1"),
     "the new plan is slower": (0, lambda step: 90 if step < 4 else 95, "1"),
     "the link slows later": (5, lambda step: 1 if step < 5 else 90 if step < 12 else 40, "1"),
+    "the kernels are timed too slow": (0, lambda step: 0.5 if step < 4 else 0.4, "1"),
     "a few slow steps": (5, lambda step: 90 if step in (6, 7, 8) else 1, "1"),
     "switched off": (0, lambda step: 90, "0"),
 }
@@ -71,6 +72,7 @@ def test_another_plan_is_tried_only_after_a_lasting_miss_and_the_faster_stays(sc
         "the new plan is faster": ([[0, 4], [1, 15]], 40),
         "the new plan is slower": ([[0, 4], [1, 4], [0, 11]], 90),
         "the link slows later": ([[0, 12], [1, 7]], 40),
+        "the kernels are timed too slow": ([[0, 4], [1, 15]], 0.4),
         "a few slow steps": ([[0, 19]], 1),
         "switched off": ([[0, 19]], 90),
     }[scripted["name"]]
