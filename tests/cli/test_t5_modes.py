@@ -113,6 +113,12 @@ LATER = {
         *params("input_filename='in.txt'", "output_filename='bytes.txt'"),
     ],
     "bytes_then_pieces": [*TINY, "--model_dir=bytes", *params("run.train_steps=4")],
+    "pieces_then_bytes": [
+        *TINY,
+        "--model_dir=run",
+        "--gin_file=bytes.gin",
+        *params("SentencePiece.model_file=None", "run.train_steps=4"),
+    ],
     "legacy_inputs": [*INFER, *params("input_filename='legacy.txt'")],
 }
 
@@ -166,6 +172,12 @@ def test_a_byte_vocabulary_is_remembered_and_stock_can_load_the_config(runs, fol
     assert "ByteVocabulary" not in (folder / "bytes/operative_config.gin").read_text()
     assert runs["bytes_then_pieces"]["status"] == 2
     assert "a vocabulary of bytes" in runs["bytes_then_pieces"]["stderr"]
+
+
+def test_bytes_do_not_take_over_a_model_of_pieces(runs, folder):
+    assert runs["pieces_then_bytes"]["status"] == 2
+    assert "bytes is another vocabulary" in runs["pieces_then_bytes"]["stderr"]
+    assert not (folder / "run/t5_vocabulary.json").exists()
 
 
 @pytest.mark.parametrize(

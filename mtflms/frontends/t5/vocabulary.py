@@ -129,9 +129,10 @@ class Chooser:
                 f"Give a new --model_dir, or {gin_flag('SentencePiece.model_file', None)}",
             )
         content = read_bytes(source, MAX_FILE_BYTES) if source else None
-        if content and kept.exists() and read_bytes(kept, MAX_FILE_BYTES) != content:
+        has_pieces = kept.exists() and not (saved and saved.is_bytes)
+        if has_pieces and read_bytes(kept, MAX_FILE_BYTES) != content:
             raise ConfigError(
-                f"The model in {self.model_dir} goes with {kept}, and {source} is another vocabulary.",
+                f"The model in {self.model_dir} goes with {kept}, and {source or 'bytes'} is another vocabulary.",
                 f"Give a new --model_dir, or {gin_flag('SentencePiece.model_file', str(kept))}",
             )
         used = SavedVocabulary(is_bytes, sides[0].extra_ids)
