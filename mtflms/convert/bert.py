@@ -17,13 +17,22 @@ _CHECKPOINT = "bert_model.ckpt"
 _UNUSED = r"(bert\.)?embeddings\.(position|token_type)_ids|cls\.predictions\.decoder\.(weight|bias)"
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "tanh": "tanh"}
 EPSILON = 1e-12
+TOKENIZER_FILE_NAME = "tokenizer_config.json"  # Kept beside vocab.txt, which does not say whether text is lowercased.
 
 
 def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
     model = _read_config(config)
     tokens = _tokens(source)
     check_tokens(tokens, model, f"The vocabulary of {source.name}")
-    uncased = source.optional_settings("tokenizer_config.json").get("do_lower_case", bool, looks_uncased(tokens))
+    tokenizer = source.optional_settings(TOKENIZER_FILE_NAME)
+    uncased = tokenizer.get("do_lower_case", bool, looks_uncased(tokens))
+    # Google's tokenizer strips accents if and only if it lowercases, and always splits Chinese characters.
+    fixed = {"strip_accents": uncased, "tokenize_chinese_chars": True}
+    warnings = [
+        f"The tokenizer has {name}={not value}, which Google's cannot express: some text will be split otherwise."
+        for name, value in fixed.items()
+        if tokenizer.get(name, bool, value) != value
+    ]
     epsilon = config.fraction("layer_norm_eps", EPSILON)
     drift = f"layer_norm_eps is {epsilon}, and Google's BERT always uses {EPSILON}: outputs will differ a little."
     return Recipe(
@@ -31,9 +40,13 @@ def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
         checkpoint=_CHECKPOINT,
         weights=list(weights(model)),
         unused=_UNUSED,
-        files={"bert_config.json": json.dumps(model, indent=2) + "\n", "vocab.txt": "\n".join(tokens) + "\n"},
+        files={
+            "bert_config.json": json.dumps(model, indent=2) + "\n",
+            "vocab.txt": "\n".join(tokens) + "\n",
+            TOKENIZER_FILE_NAME: json.dumps({"do_lower_case": uncased}) + "\n",
+        },
         commands=_commands(folder, uncased, min(128, model["max_position_embeddings"])),
-        warnings=[] if epsilon == EPSILON else [drift],
+        warnings=warnings + [drift] * (epsilon != EPSILON),
     )
 
 

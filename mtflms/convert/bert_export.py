@@ -53,8 +53,8 @@ def recipe(saved: SavedCheckpoint, given: Given) -> ExportRecipe:
     model = _read_config(Settings.read(config_path, "Transformers' BERT"))
     tokens = bert.read_tokens(tokens_path)
     bert.check_tokens(tokens, model, str(tokens_path))
-    choices = (given.is_lowercase, training.do_lower_case, bert.looks_uncased(tokens))
-    is_lowercase = next(choice for choice in choices if choice is not None)
+    choices = (given.is_lowercase, training.do_lower_case)
+    is_lowercase = next((choice for choice in choices if choice is not None), _is_uncased(tokens_path, tokens))
     body = list(bert.weights(model))
     architecture, weights = _with_head(saved, body, model["hidden_size"])
     strays = sorted(set(saved.shapes) - {weight.name for weight in (*body, *weights)})
@@ -74,7 +74,7 @@ def recipe(saved: SavedCheckpoint, given: Given) -> ExportRecipe:
         weights=weights,
         documents={
             "config.json": config,
-            "tokenizer_config.json": tokenizer | {"model_max_length": model["max_position_embeddings"]},
+            bert.TOKENIZER_FILE_NAME: tokenizer | {"model_max_length": model["max_position_embeddings"]},
         },
         files={"vocab.txt": "".join(f"{token}\n" for token in tokens).encode()},
         auto_class=architecture.removesuffix("Model").replace("Bert", "AutoModel"),
@@ -91,6 +91,11 @@ def _find(given: str | Path | None, beside: Path, trained_with: str | None, flag
             return path
     also = f", and {trained_with}, which it was trained with, is not found from here" if trained_with else ""
     raise ConfigError(f"{beside.parent} has no {beside.name}{also}.", f"Name the model's with {flag} FILE.")
+
+
+def _is_uncased(path: Path, tokens: list[str]) -> bool:
+    beside, guess = path.with_name(bert.TOKENIZER_FILE_NAME), bert.looks_uncased(tokens)
+    return Settings.read(beside).get("do_lower_case", bool, guess) if beside.is_file() else guess
 
 
 def _read_config(config: Settings) -> dict[str, Any]:

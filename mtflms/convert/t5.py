@@ -101,6 +101,9 @@ def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
     if vocabulary != SavedVocabulary():
         files[saved_vocabulary.FILE_NAME] = vocabulary.to_json()
     variables = list(weights(model))
+    # Transformers takes "gated-gelu" for the tanh approximation, and "gelu" alone for the exact one.
+    is_exact_gelu = config.get("dense_act_fn", str, config.get("feed_forward_proj", str, "")).strip().lower() == "gelu"
+    drift = "The model has the exact GELU, and Mesh TF's is the tanh approximation: outputs will differ a little."
     return Recipe(
         title=model.title(_is_mt5(config), vocabulary.is_bytes),
         checkpoint=_CHECKPOINT,
@@ -108,6 +111,7 @@ def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
         unused=_UNUSED,
         files={"operative_config.gin": _gin_config(model), **files},
         commands=_commands(folder),
+        warnings=[drift] * is_exact_gelu,
         zeros=dict(slot for weight in variables for slot in _adafactor_slots(weight)),
     )
 

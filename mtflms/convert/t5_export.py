@@ -15,7 +15,7 @@ from mtflms.convert.recipe import ExportRecipe, Given, Weight, some
 from mtflms.convert.saved import SavedCheckpoint
 from mtflms.convert.source import MAX_TEXT_BYTES
 from mtflms.errors import ConfigError
-from mtflms.files import read_bytes
+from mtflms.files import read_bytes, report_folder
 from mtflms.saved_vocabulary import PIECES_FILE_NAME, SavedVocabulary
 
 _FIRST_BLOCK = "encoder/block_000"
@@ -149,8 +149,10 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
             code="unsupported_model",
         )
     is_mt5s = t5.has_sentinels(pieces)
-    # A folder from an earlier release's `convert`, or from Google, has the number in its config.
+    # A folder from an earlier release, or from Google, has the number in one of its configs.
     bound = config.get("SentencePiece.extra_ids", config.get("SentencePieceVocabulary.extra_ids", None))
+    if (own := Path(report_folder(saved.folder), "config.gin")).is_file():
+        bound = GinValues(own).get("SentencePiece.extra_ids", bound)
     extra_ids = kept.extra_ids if kept else bound if type(bound) is int and bound >= 0 else SavedVocabulary().extra_ids
     settings: dict[str, object] = {name: pieces.id_to_piece(number) for number, name in enumerate(_SPECIAL_TOKENS)}
     settings |= {"tokenizer_class": "T5Tokenizer", "extra_ids": 0 if is_mt5s else min(extra_ids, rows - len(pieces))}

@@ -27,6 +27,7 @@ BERT_FILES = {
     "bert_model.ckpt.data-00000-of-00001",
     "bert_config.json",
     "vocab.txt",
+    "tokenizer_config.json",
 }
 
 

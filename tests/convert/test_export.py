@@ -114,6 +114,31 @@ def test_a_checkpoint_like_googles_first(tmp_path, capsys):
     assert "is a bpe model" in capsys.readouterr().err
 
 
+def test_the_sentinels_that_a_run_of_the_first_release_bound_are_kept(tmp_path):
+    convert(tmp_path, tiny.T5)
+    (tmp_path / "ours/mtflms").mkdir()
+    (tmp_path / "ours/mtflms/config.gin").write_text("SentencePiece.extra_ids = 50\nSwapConfig.budget = None\n")
+    assert export(tmp_path)[2]["extra_ids"] == 50
+
+
+@pytest.mark.parametrize("is_lowercase", [False, True])
+def test_casing_comes_back_whatever_the_vocabulary_suggests(tmp_path, capsys, is_lowercase):
+    model = tiny.save(tmp_path / "hf", tiny.BERT, tiny.bert_weights())
+    (model / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": is_lowercase, "strip_accents": True}))
+    assert main(["convert", str(model), "ours"]) == 0
+    assert ("strip_accents=True" in capsys.readouterr().err) != is_lowercase
+    assert export(tmp_path)[2]["do_lower_case"] == is_lowercase
+
+
+@pytest.mark.parametrize(
+    ("config", "is_exact"),
+    [(tiny.FLAN, False), (tiny.FLAN | {"dense_act_fn": "gelu"}, True), (tiny.T5, False)],
+)
+def test_an_exact_gelu_is_warned_of(tmp_path, capsys, config, is_exact):
+    convert(tmp_path, config)
+    assert ("exact GELU" in capsys.readouterr().err) == is_exact
+
+
 def test_the_latest_checkpoint_of_this_folder_is_taken_unless_one_is_named(tmp_path):
     convert(tmp_path, tiny.T5)
     values = variables("ours")
