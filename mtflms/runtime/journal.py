@@ -73,7 +73,12 @@ def add_progress(points: Sequence[ProgressPoint], after_step: int, batch_size: i
     if _training is None:
         return
     before, folder = _training
-    kept = [point for point in before.progress if point.step <= after_step]
+    scale = (before.batch_size or 1) / (batch_size or 1)  # So that earlier points keep their examples a second.
+    kept = [
+        dataclasses.replace(point, batches_per_second=point.batches_per_second and scale * point.batches_per_second)
+        for point in before.progress
+        if point.step <= after_step
+    ]
     report = dataclasses.replace(before, progress=history.condensed([*kept, *points]), batch_size=batch_size)
     _training, _latest = (report, folder), report if _latest is before else _latest
     if folder:

@@ -29,6 +29,14 @@ def test_a_long_run_keeps_its_start_its_end_and_its_means_in_few_points():
     assert seconds[0] == pytest.approx(seconds[1])
 
 
+def test_earlier_speeds_stay_when_the_batch_changes():
+    journal.publish(Report(), None)
+    journal.add_progress([ProgressPoint(1, 1, 1.0, None), ProgressPoint(2, 1, 1.0, 3.0)], 0, 8)
+    journal.add_progress([ProgressPoint(3, 1, 1.0, 1.0)], 2, 32)
+    report = journal.latest()
+    assert [point.batches_per_second * report.batch_size for point in report.progress[1:]] == [24, 32]
+
+
 def test_the_curves_outlive_a_new_plan_and_an_evaluation_and_lose_the_steps_taken_back(tmp_path):
     journal.publish(Report(), str(tmp_path))
     journal.add_progress(steps(1, 5), 0, 8)
