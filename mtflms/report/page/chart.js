@@ -76,7 +76,7 @@ class Chart {
   draw() {
     const width = this.plot.clientWidth;
     this.left = 60;
-    this.right = Math.max(this.left + 50, width - (width > 600 && this.levels.length ? 126 : 18));
+    this.right = Math.max(this.left + 50, width - (width > 600 && this.levels.length ? 144 : 18));
     this.bottom = this.plot.clientHeight - 40;
     const visible = this.curves.map(([key]) => {
       const curve = this.data[key];
