@@ -85,18 +85,7 @@ def beyond_the_card() -> Rows:
 
 
 def longest() -> Rows:
-    rows = [
-        [
-            "model",
-            "tokens",
-            "card",
-            "stock needs",
-            "peak",
-            "over no memory limit",
-            "smallest card",
-            "seconds for `plan`",
-        ]
-    ]
+    rows = [["model", "tokens", "card", "stock needs", "peak", "slowdown", "smallest card", "seconds for `plan`"]]
     for model, length, card in (("t5-base", 32768, "16GiB"), ("t5-large", 16384, "12GiB")):
         flags, start = ["--model", model, "--card", card, "--batch=1", f"--length={length},512"], time.perf_counter()
         done = subprocess.run(

@@ -173,16 +173,7 @@ def _step_seconds(command: list[str], on_cards: dict[str, Any]) -> float:
 def plan_models() -> Iterator[list[str]]:
     """A Flan model's preset only includes that of v1.1, so the two share a row."""
     forked.start()
-    yield [
-        "model",
-        "card",
-        "stock needs",
-        "smallest card",
-        "host memory",
-        "over no memory limit",
-        "lower bound",
-        "RAM to plan",
-    ]
+    yield ["model", "card", "stock needs", "smallest card", "host memory", "slowdown", "lower bound", "RAM to plan"]
     for name in MODELS:
         card = "24GiB" if name.endswith(("11b", "xxl")) else "4GiB"
         done = mtflms(

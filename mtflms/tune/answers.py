@@ -81,10 +81,7 @@ def rows(answer: Answer) -> Iterator[tuple[str, str]]:
         if device.timing:
             yield "  link", phrases.link(device.timing)
         yield "host memory", f"{format_size(forecast.host_bytes)} for the whole process, saves and restores included"
-        yield (
-            "slowdown",
-            f"{forecast.slowdown:.2f}x over mtflms with no memory limit (lower bound {answer.lower_bound:.2f}x)",
-        )
+        yield "slowdown", f"{forecast.slowdown:.2f}x (lower bound {answer.lower_bound:.2f}x)"
         yield "step time", outcome_text(dataclasses.replace(forecast, refusal=None))
         yield "  kernels", phrases.kernels(answer.timed_share)
         if forecast.traffic_seconds:

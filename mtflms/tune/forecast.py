@@ -42,7 +42,7 @@ class Forecast:
     setting: Setting
     refusal: Finding | None = None
     seconds: float = math.inf
-    unswapped_seconds: float = math.inf
+    stock_seconds: float = math.inf
     traffic_seconds: float = 0.0
     moved_bytes: int = 0
     recomputed_bytes: int = 0
@@ -51,7 +51,7 @@ class Forecast:
 
     @property
     def slowdown(self) -> float:
-        return self.seconds / self.unswapped_seconds if 0 < self.unswapped_seconds < math.inf else 1.0
+        return self.seconds / self.stock_seconds if 0 < self.stock_seconds < math.inf else 1.0
 
     @property
     def examples_per_second(self) -> float:
@@ -180,7 +180,7 @@ class Forecaster:
         bound = None
         if decision and decision.action != "disabled":
             extras = [own.timing.lower_bound_seconds - own.timing.stock_seconds for own in devices if own.timing]
-            bound = 1 + max(extras, default=0) / (forecast.unswapped_seconds or 1)
+            bound = 1 + max(extras, default=0) / (forecast.stock_seconds or 1)
         stock_fits = self.stock_fits(max(device.unswapped_peak_bytes or 0 for device in devices))
         timed_share = describe.timed_share(self._program, self._cards[0], self._costs.roofline)
         return Answer(machine, forecast, report, stock_fits, self._smallest_card_bytes(), bound, timed_share)

@@ -75,11 +75,11 @@ def _plot(result: Result, tried: Sequence[Forecast]) -> Iterator[str]:
         return
     unit = "tokens" if result.goal == "length" else "examples"
     work = {own: own.setting.length if result.goal == "length" else own.setting.batch or 1 for own in fitting}
-    scale = _BAR_WIDTH / max(work[own] / own.unswapped_seconds for own in fitting)
+    scale = _BAR_WIDTH / max(work[own] / own.stock_seconds for own in fitting)
     labels = {own: "  ".join(_labels(result, own.setting).values()) for own in fitting}
     yield f"{unit} a second (#), and what swapping and recomputing take off that (.)"
     for own in fitting:
-        kept, whole = (round(scale * work[own] / seconds) for seconds in (own.seconds, own.unswapped_seconds))
+        kept, whole = (round(scale * work[own] / seconds) for seconds in (own.seconds, own.stock_seconds))
         label = labels[own].rjust(max(map(len, labels.values())))
         yield f"{'*' if own is result.best else ' '}  {label} |{('#' * kept).ljust(whole, '.')}"
 
