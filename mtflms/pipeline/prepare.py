@@ -84,7 +84,9 @@ class Preparation:
         step = self._placed(step) if step.runs_a_model else place(step, self.names, None)
         step = optimize.optimize(step, self.config, self._capabilities)
         step = step if step.runs_a_model else transfers.constants_on_host(step)
-        return turns.one_at_a_time(transfers.pin_state(step), beside.host_state, beside.have_values) if beside else step
+        if beside is None:
+            return step
+        return turns.one_at_a_time(transfers.pin_state(step), beside.host_state, beside.have_values, beside.free_bytes)
 
     def on_host(self, step: Step, variables: Collection[str]) -> Step:
         """For variables that live there, and that this step cannot stream: what uses them runs there too."""

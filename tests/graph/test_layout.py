@@ -150,6 +150,37 @@ def test_an_assigned_variable_stays_where_it_is(carried):
     assert carried == [True] * 6
 
 
+@child.cases([f"{kind}, {count} of {mib}" for kind in ("ref", "resource") for count, mib in ((2, 6), (20, 0.5))])
+def reloaded(name):
+    """A step that needs little beside its variables, which are loaded three times, and then from a wrong shape."""
+    kind, count, _, mib = name.split()
+    shape, config = [int(float(mib) * MIB) // 1024, 256], models.on_cards(runs.SMALL)
+    with tf.Graph().as_default():
+        zeros = {"initializer": tf.zeros_initializer(), "use_resource": kind == "resource,"}
+        tables = [tf.get_variable(f"table{n}", shape, **zeros) for n in range(int(count))]
+        with tf.device("/cpu:0"):
+            fed = tf.placeholder(tf.float32)
+            values = [fed + n for n in range(len(tables))]
+        load = tf.group(*(table.assign(value, read_value=False) for table, value in zip(tables, values, strict=True)))
+        sums = [tf.reduce_max(tf.matmul(tf.ones([1, shape[0]]), table)) / shape[0] for table in tables]
+        report = mtflms.rewrite(sums, mtflms.SwapConfig(), session_config=config)
+        with tf.Session(config=config) as session:
+            session.run(tf.global_variables_initializer())
+            softgpu.reset()
+            found = [session.run(load, {fed: np.full(shape, n)}) or session.run(sums) for n in range(3)]
+            if kind == "ref,":
+                with pytest.raises(tf.errors.InvalidArgumentError):
+                    session.run(load, {fed: np.zeros(3)})
+            found.append(session.run(sums))
+    return report.devices[0].host_state_bytes, np.array(found).tolist(), runs.counters(runs.SMALL)[0]
+
+
+def test_variables_are_loaded_again_with_no_room_for_a_second_copy(reloaded):
+    on_host, found, card = reloaded
+    assert found == [[n + first for n in range(len(found[0]))] for first in (0, 1, 2, 2)]
+    assert (on_host, card["memory_wait_ns"]) == (0, 0) and card["peak_bytes"] < 13 * MIB
+
+
 @child.case
 def large_constant():
     def build():

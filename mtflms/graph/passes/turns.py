@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.graph.control_flow import Conditions, split_into_frames
 from mtflms.graph.kernels import input_types
-from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, inputs_first, needed_by, producer
+from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, inputs_first, needed_by, producer
 from mtflms.graph.op_types import ASSIGNS, PLACEHOLDERS, TO_CARD, TO_HOST, VARIABLES, is_collective
 from mtflms.graph.passes.transfers import ADOPTS_ITS_INPUT, is_initializer
 from mtflms.graph.placer import host_of
@@ -22,21 +22,24 @@ from mtflms.graph.variables import bytes_of, variable_of
 from mtflms.planner.state import LEAST_BYTES
 
 _THERE_ALREADY = VARIABLES | PLACEHOLDERS | {"Const"}
+_SPARE_SHARE = 0.75  # Of the free memory, what can be expected in one piece.
 
 
-def one_at_a_time(step: Step, host_state: Collection[str], have_values: Collection[str]) -> Step:
+def one_at_a_time(step: Step, host_state: Collection[str], have_values: Collection[str], free_bytes: int) -> Step:
     """Gives a turn to each first value, each piece of a save, and each large resource variable that is assigned.
 
     `host_state` are the variables to keep in pinned memory. Those that `have_values` have a place on their card.
+    `free_bytes` is what the variables leave of a card.
     """
-    turns = _Turns(step, host_state, have_values)
+    turns = _Turns(step, host_state, have_values, free_bytes)
     for node in step.nodes.values():
         turns.take(node)
     return step.with_nodes(turns.nodes) if turns.last else step
 
 
 class _Turns:
-    def __init__(self, step: Step, host_state: Collection[str], have_values: Collection[str]) -> None:
+    def __init__(self, step: Step, host_state: Collection[str], have_values: Collection[str], free_bytes: int) -> None:
+        self._spare_bytes = _SPARE_SHARE * free_bytes
         self._have_values, self._outside_loops = have_values, set(split_into_frames(step.nodes).names)
         self.step, self.nodes, self.host_state, self.last = step, dict(step.nodes), host_state, tuple[str, ...]()
         self._conditions, self._on_host = Conditions(step.nodes), dict[str, str]()
@@ -68,7 +71,9 @@ class _Turns:
         node = self.nodes[node.name]
         if variable and is_on_card:
             node = self._to_card(node, variable) if is_first else node
-            if would_move and variable.name in self._have_values:
+            if is_first and bytes_of(variable) > self._spare_bytes and len(self.step.readers[variable.name]) == 1:
+                node = self._emptied_first(node, variable)
+            elif would_move and variable.name in self._have_values:
                 node = self._back_home(node, variable)
         elif variable and variable.name in self.host_state and node.op == "AssignVariableOp":
             node = self._pinned(node, variable)
@@ -107,6 +112,21 @@ class _Turns:
         load = self._add(assign, TO_CARD, card, value, T=dtype)
         adopts = {ADOPTS_ITS_INPUT: True} if assign.op == "Assign" else {}
         return assign._replace(inputs=(assign.inputs[0], load.output())).with_attrs(**adopts)
+
+    def _emptied_first(self, assign: Node, variable: Node) -> Node:
+        """With no room for both, the old value goes once the new one is ready on the host, and has the right shape."""
+        dtype, card, load = variable.dtype("dtype"), variable.device, self.nodes[producer(assign.inputs[1])]
+        is_checked = "validate_shape" in assign.attrs and assign.attrs["validate_shape"].b
+        op, shape = ("EnsureShape", variable.attrs["shape"]) if is_checked else ("Identity", None)
+        value = self._add(assign, op, host_of(card), *load.inputs, T=dtype, shape=shape)
+        nothing = constant(f"{load.name}/nothing", [], dtype, card)
+        self.nodes[nothing.name], assign = nothing, assign.with_attrs(validate_shape=False)
+        any_shape = tf.TensorShape(None)  # Or shape inference would refuse it for a resource variable.
+        nothing = self._add(assign, "PlaceholderWithDefault", card, nothing.output(), dtype=dtype, shape=any_shape)
+        emptying = self._add(assign, assign.op, card, assign.inputs[0], nothing.output(), **assign.attrs)
+        self.nodes[emptying.name] = emptying.waiting_for(value.name, *assign.after)
+        self.nodes[load.name] = load._replace(inputs=(value.output(),)).waiting_for(emptying.name)
+        return assign
 
     def _back_home(self, assign: Node, variable: Node) -> Node:
         """It adopts its new value's buffer, wherever that is. For a copy of it, the old one's hole is the best fit."""
