@@ -126,7 +126,7 @@ class ProgressHook(tf.train.SessionRunHook):
         batches = len(self._unshown)
         # With accumulation the counter counts updates. A fetch within a step would race with it.
         self._take_points(self._step + batches if self._counter is None else int(session.run(self._counter)))
-        now = time.monotonic()
+        now = self._batch_ended_at or 0.0  # The last line comes after the last save, which is no part of a step.
         figures = self._figures(batches, None if self._shown_at is None else now - self._shown_at)
         self._shown_at = now
         with contextlib.suppress(OSError, ValueError):  # A reader that went away is no reason to stop training.

@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 import textwrap
+import types
 
 import pytest
 
 from mtflms.cli.main import main
+from mtflms.launcher import progress
 from mtflms.redaction import MASK, of_process
 from tests import processes
 
@@ -116,6 +118,17 @@ def test_a_wrong_command_is_quoted_without_its_secret(command, capsys):
 def test_a_command_that_was_copied_from_a_report_does_not_run(capsys):
     assert main(["run", "absent.py", "--password", MASK]) == 2
     assert f"a mask where a secret was: --password {MASK}" in capsys.readouterr().err
+
+
+def test_the_last_lines_speed_leaves_out_the_last_save(capsys, monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    hook = progress.ProgressHook(None, 4, None, 3)
+    for clock.now in (1.0, 2.0, 3.0):
+        hook.after_run(types.SimpleNamespace(session=None), types.SimpleNamespace(results=1.0))
+    clock.now = 100.0
+    hook.end(None)
+    assert "step 3/3  loss 1  4.0 examples/s" in capsys.readouterr().err
 
 
 def test_a_terminal_gets_a_bar():
