@@ -128,7 +128,7 @@ def _vocabulary(source: Source, config: Settings, rows: int) -> tuple[SavedVocab
                 f"{BYTE_TOKENIZER} has {BYTE_IDS} ids, but the model has room for {rows}.", "Mend its tokenizer_class."
             )
         return SavedVocabulary(is_bytes=True, extra_ids=0), {}
-    path = source.need(PIECES_FILE_NAME, "Put it in a local copy of the model, from the model that this one came from.")
+    path = source.need(PIECES_FILE_NAME, "Copy it from the original model into a folder with this one.")
     pieces = load_pieces(path)
     if len(pieces) > rows:
         raise ConfigError(
@@ -144,7 +144,7 @@ def load_pieces(path: Path) -> sentencepiece.SentencePieceProcessor:
         return sentencepiece.SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError):
         raise ConfigError(
-            f"{path} is not a SentencePiece model.", "Download it again. In a Git clone, run: git lfs pull"
+            f"{path} is not a SentencePiece model.", "Give the .model file. In a Git clone, run: git lfs pull"
         ) from None
 
 
@@ -223,7 +223,7 @@ def _commands(folder: Path) -> list[tuple[str, list[str]]]:
     return [
         (job, ["t5", f"--model_dir={model_dir}", config, f"--gin_file={preset}", *(f"--gin_param={p}" for p in params)])
         for job, model_dir, preset, params in (
-            ("Answer each line of inputs.txt, into outputs.1.txt", folder, "infer.gin", infer),
+            ("Answer each line of inputs.txt, into outputs.1.txt", folder, "predict.gin", infer),
             ("Fine-tune on train.tsv (an input, a tab and a target on each line)", f"{folder}-tuned", "tsv.gin", train),
         )
     ]

@@ -19,6 +19,7 @@ from mtflms.files import read_bytes, report_folder
 from mtflms.saved_vocabulary import PIECES_FILE_NAME, SavedVocabulary
 
 _FIRST_BLOCK = "encoder/block_000"
+_PUBLISHED_LENGTH = 512
 _TOKEN_IDS = {"pad_token_id": 0, "decoder_start_token_id": 0, "eos_token_id": 1}
 _SPECIAL_TOKENS = ("pad_token", "eos_token", "unk_token")
 _NEVER_READ = "decoder/block_000/layer_001/EncDecAttention/relative_attention_bias"
@@ -132,6 +133,8 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
     kept = saved_vocabulary.read(saved.folder)
     if given.vocabulary == "bytes" or (given.vocabulary is None and kept and kept.is_bytes):
         _check_room("A vocabulary of bytes", t5.BYTE_IDS, rows)
+        if not (kept and kept.is_bytes) and (beside := saved.folder / PIECES_FILE_NAME).is_file():
+            raise ConfigError(f"The model goes with {beside}, and bytes is another vocabulary.", "Drop --vocab.")
         # ByT5's own tokenizer calls the embedding's spare rows sentinels. With fewer, decoding one of them would fail.
         return _Tokenizer({"tokenizer_class": t5.BYTE_TOKENIZER, "extra_ids": rows - t5.BYTE_IDS})
     path = Path(given.vocabulary or saved.folder / PIECES_FILE_NAME)
@@ -155,6 +158,7 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
         bound = GinValues(own).get("SentencePiece.extra_ids", bound)
     extra_ids = kept.extra_ids if kept else bound if type(bound) is int and bound >= 0 else SavedVocabulary().extra_ids
     settings: dict[str, object] = {name: pieces.id_to_piece(number) for number, name in enumerate(_SPECIAL_TOKENS)}
+    settings["model_max_length"] = _longest(config)
     settings |= {"tokenizer_class": "T5Tokenizer", "extra_ids": 0 if is_mt5s else min(extra_ids, rows - len(pieces))}
     trainer = ModelProto.FromString(pieces.serialized_model_proto()).trainer_spec
     splitting = (
@@ -162,6 +166,13 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
         "made for unigram ones: it may split text otherwise. Tokenize with the sentencepiece package."
     )
     return _Tokenizer(settings, path, is_mt5s, [splitting] * (trainer.model_type != trainer.UNIGRAM))
+
+
+def _longest(config: GinValues) -> int:
+    """Where `truncation=True` cuts: at the published models' length, unless this one was trained on more."""
+    bound = config.get("run.sequence_length", None)
+    lengths = bound.values() if isinstance(bound, dict) else [bound]
+    return max([_PUBLISHED_LENGTH, *(length for length in lengths if type(length) is int)])
 
 
 def _check_room(vocabulary: str, ids: int, rows: int) -> None:

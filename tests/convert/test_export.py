@@ -72,7 +72,7 @@ def refusal(tmp_path, capsys, *flags, model="ours"):
 @pytest.mark.parametrize(
     ("config", "tokenizer"),
     [
-        (tiny.T5, {"extra_ids": 100, "eos_token": "</s>"}),
+        (tiny.T5, {"extra_ids": 100, "eos_token": "</s>", "model_max_length": 512}),
         (tiny.FLAN | {"vocab_size": 47, "feed_forward_proj": "gated-silu"}, {"extra_ids": 7}),
         (tiny.MT5, {"extra_ids": 0}),
         (tiny.BYT5, {"tokenizer_class": "ByT5Tokenizer", "extra_ids": 125}),
@@ -112,6 +112,14 @@ def test_a_checkpoint_like_googles_first(tmp_path, capsys):
     np.testing.assert_equal(tensors, {k: v.astype(ml_dtypes.bfloat16).astype(np.float32) for k, v in weights.items()})
     assert (config["dropout_rate"], tokenizer["extra_ids"]) == (0.2, 5)
     assert "is a bpe model" in capsys.readouterr().err
+
+
+def test_the_tokenizer_is_the_models_own_and_cuts_at_its_length(tmp_path, capsys):
+    convert(tmp_path, tiny.T5 | {"vocab_size": 384})
+    assert "bytes is another vocabulary" in refusal(tmp_path, capsys, "--vocab=bytes")
+    with (tmp_path / "ours/operative_config.gin").open("a") as file:
+        file.write("\nrun.sequence_length = {'inputs': 4096, 'targets': 64}\n")
+    assert export(tmp_path)[2]["model_max_length"] == 4096
 
 
 def test_the_sentinels_that_a_run_of_the_first_release_bound_are_kept(tmp_path):
