@@ -163,6 +163,10 @@ _OTHERS = {
         "The task's vocabulary is on gs://, so an offline run waits for it.",
         "Bind SentencePiece.model_file.",
     ),
+    "unknown_characters": (
+        "A table has characters that the vocabulary lacks, so the model cannot read or write them.",
+        "Replace them, or start from a model that has them, such as mT5 or ByT5.",
+    ),
     "vocabulary_ids": (
         "The vocabulary does not pad with id 0 and end with id 1.",
         "Train it with pad_id=0 and eos_id=1.",

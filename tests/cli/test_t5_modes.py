@@ -174,6 +174,12 @@ def test_a_byte_vocabulary_is_remembered_and_stock_can_load_the_config(runs, fol
     assert "a vocabulary of bytes" in runs["bytes_then_pieces"]["stderr"]
 
 
+def test_characters_that_the_vocabulary_lacks_are_named(runs):
+    warning = r"\[unknown_characters\] 1 of 2 examples in odd.jsonl .* such as 'é'"
+    assert re.search(warning, runs["step_left_behind"]["stderr"])
+    assert "unknown_characters" not in runs["bytes"]["stderr"]
+
+
 def test_bytes_do_not_take_over_a_model_of_pieces(runs, folder):
     assert runs["pieces_then_bytes"]["status"] == 2
     assert "bytes is another vocabulary" in runs["pieces_then_bytes"]["stderr"]

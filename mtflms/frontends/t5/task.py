@@ -13,7 +13,7 @@ from t5.evaluation import metrics
 
 from mtflms.errors import ConfigError
 from mtflms.findings import gin_flag
-from mtflms.frontends.t5 import copies, tsv, vocabulary
+from mtflms.frontends.t5 import copies, spelling, tsv, vocabulary
 from mtflms.frontends.t5.tsv_bindings import SPLITS, TsvTask
 from mtflms.gin_support import gin_files, gin_state
 from mtflms.runtime import journal
@@ -46,6 +46,8 @@ def register_if_named(
     inputs, targets = chosen if isinstance(chosen, tuple) else (chosen, chosen)
     table = {each: _read(path) for each, path in paths.items()}[split]
     _show(table)
+    for finding in spelling.findings(table, inputs, targets):
+        journal.note(finding)
     is_shuffled = is_training and gin_state.value_of("mesh_train_dataset_fn.shuffle", True)
     copy = copies.write(table, folder / f"{split}.tsv", may_reorder=bool(is_shuffled))
 
