@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -174,17 +176,19 @@ def plan_models() -> Iterator[list[str]]:
     """A Flan model's preset only includes that of v1.1, so the two share a row."""
     forked.start()
     yield ["model", "card", "stock needs", "smallest card", "host memory", "slowdown", "lower bound", "RAM to plan"]
-    for name in MODELS:
-        card = "24GiB" if name.endswith(("11b", "xxl")) else "4GiB"
-        done = mtflms(
-            "plan", "--json", f"--model={name}", f"--card={card}", "--batch=4", "--length=512", watches_ram=True
-        )
-        answer, title = done.json, f"`{name}`" + f", `{name.replace('t5-v1.1', 'flan-t5')}`" * ("v1.1" in name)
-        planned = ["does not fit", "", ""]
-        if answer["fits"]:
-            planned = [format_size(answer["host_bytes"]), f"{answer['slowdown']:.2f}", f"{answer['lower_bound']:.2f}"]
-        sizes = (format_size(answer[key]) for key in ("stock_bytes", "smallest_card_bytes"))
-        yield [title, card, *sizes, *planned, format_size(done.ram_bytes)]
+    with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:  # The table holds no measured time.
+        yield from pool.map(_planned_model, MODELS)
+
+
+def _planned_model(name: str) -> list[str]:
+    card = "24GiB" if name.endswith(("11b", "xxl")) else "4GiB"
+    done = mtflms("plan", "--json", f"--model={name}", f"--card={card}", "--batch=4", "--length=512", watches_ram=True)
+    answer, title = done.json, f"`{name}`" + f", `{name.replace('t5-v1.1', 'flan-t5')}`" * ("v1.1" in name)
+    planned = ["does not fit", "", ""]
+    if answer["fits"]:
+        planned = [format_size(answer["host_bytes"]), f"{answer['slowdown']:.2f}", f"{answer['lower_bound']:.2f}"]
+    sizes = (format_size(answer[key]) for key in ("stock_bytes", "smallest_card_bytes"))
+    return [title, card, *sizes, *planned, format_size(done.ram_bytes)]
 
 
 @_in_a_new_process

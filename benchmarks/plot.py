@@ -13,13 +13,14 @@ _STYLES = {
     "recompute_grads": {"color": "#bc4c00", "marker": "^"},
     "Grappler's swapping": {"color": "#1a7f37", "marker": "x", "markersize": 9, "zorder": 4},
 }
-_TOP = 2.0
 
 
 def write(points: Mapping[tuple[int, str], Mapping[str, float | None]], stock_mib: float, path: Path) -> None:
     """`points` holds each contender's slowdown, or None where it fails, by card and link."""
     links = list(dict.fromkeys(link for _, link in points))
     cards = sorted({card for card, _ in points})
+    drawn = [1.0, *(slowdown for own in points.values() for slowdown in own.values() if slowdown)]
+    bottom, top = min(drawn) - 0.1, max(drawn) + 0.1
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     panels = figure.subplots(1, len(links), sharey=True)
     for panel, link in zip(panels, links, strict=True):
@@ -27,8 +28,8 @@ def write(points: Mapping[tuple[int, str], Mapping[str, float | None]], stock_mi
             trained = [(card, slowdown) for card in cards if (slowdown := points[card, link][name])]
             panel.plot([card for card, _ in trained], [slowdown for _, slowdown in trained], label=name, **style)
         panel.axvline(stock_mib, color="#d0d7de", zorder=0)
-        panel.text(stock_mib * 0.97, _TOP - 0.03, "stock's peak", ha="right", va="top", color="#57606a", fontsize=8)
-        panel.set(title=f"{link} link", xscale="log", xlabel="card, MiB", ylim=(0.9, _TOP))
+        panel.text(stock_mib * 0.97, top - 0.01, "stock's peak", ha="right", va="top", color="#57606a", fontsize=8)
+        panel.set(title=f"{link} link", xscale="log", xlabel="card, MiB", ylim=(bottom, top))
         panel.set_xticks(cards, map(str, cards))
         panel.minorticks_off()
         panel.spines[["top", "right"]].set_visible(False)
