@@ -65,7 +65,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# About two hours on two cores. Run nothing else meanwhile. `make bench ONLY=frontier` runs one table.
+# About three hours on two cores. Run nothing else meanwhile. `make bench ONLY=frontier` runs one table.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.run $(ONLY)
 
