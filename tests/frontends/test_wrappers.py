@@ -15,7 +15,7 @@ from tensorflow.python.util.function_utils import fn_args
 import mtflms
 from benchmarks import workloads
 from mtflms.report import store
-from mtflms.runtime.job import Job
+from mtflms.runtime.process import PROCESS
 from tests.graph import models, runs
 from tests.graph.child import Child, refusal
 
@@ -109,27 +109,27 @@ def test_the_original_estimator_stays_stock(original):
     assert original["cards"][0]["peak_bytes"] > runs.BUDGET_BYTES
 
 
-def _added_nodes(nodes):
-    return [node.name for node in nodes if node.name.startswith("mtflms/")]
-
-
-class _Nodes(tf.train.SessionRunHook):
-    def after_create_session(self, session, coord):
-        self.added = _added_nodes(Job.of(session.graph).declared.step.nodes.values())
+def _fit_and_note(model, hooks=()):
+    """Adds the nodes of each step that was planned. The plans themselves depend on how long ops took."""
+    steps = {}
+    with PROCESS.announcing_to(lambda question: steps.setdefault(id(question.step), question.step)):
+        run = models.fit(model, hooks, steps=1)
+    return run | {"planned": [sorted(step.nodes) for step in steps.values()]}
 
 
 @child.case
 def twice():
-    inner, outer = (mtflms.SwapConfig(size, link_bandwidth="4GB/s", offload_state=False) for size in ("15MiB", "16MiB"))
-    once, layered = _Nodes(), _Nodes()
-    models.fit(mtflms.wrap_estimator(models.estimator("once"), outer), [once], steps=1)
+    inner, outer = (mtflms.SwapConfig(size, offload_state=False) for size in ("15MiB", "16MiB"))
+    once = _fit_and_note(mtflms.wrap_estimator(models.estimator("once"), outer))
     model = models.estimator("twice", function=mtflms.wrap_model_fn(models.model_fn, inner))
-    run = models.fit(mtflms.wrap_estimator(mtflms.wrap_estimator(model, outer)), [layered, mtflms.SwapHook()], steps=1)
-    return {"once": once.added, "twice": layered.added, "report": run["report"]}
+    layered = mtflms.wrap_estimator(mtflms.wrap_estimator(model, outer))
+    return _fit_and_note(layered, [mtflms.SwapHook()]) | {"once": once}
 
 
 def test_wrapping_twice_rewrites_once(twice):
-    assert twice["twice"] == twice["once"] != []
+    assert twice["planned"] == twice["once"]["planned"] != []
+    assert twice["report"]["action"] == "rewritten"
+    assert twice["results"] == pytest.approx(twice["once"]["results"], rel=1e-4)
 
 
 def test_the_outer_wrappers_config_counts(twice):
