@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mtflms.convert.recipe import MAX_LAYERS, Recipe, Shape, Weight
+from mtflms.convert.recipe import MAX_LAYERS, TOKENIZER_FILE_NAME, Recipe, Shape, Weight
 from mtflms.convert.source import MAX_TEXT_BYTES, Settings, Source
 from mtflms.errors import ConfigError
 from mtflms.files import read_text
@@ -17,7 +17,6 @@ _CHECKPOINT = "bert_model.ckpt"
 _UNUSED = r"(bert\.)?embeddings\.(position|token_type)_ids|cls\.predictions\.decoder\.(weight|bias)"
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "tanh": "tanh"}
 EPSILON = 1e-12
-TOKENIZER_FILE_NAME = "tokenizer_config.json"  # Kept beside vocab.txt, which does not say whether text is lowercased.
 
 
 def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
@@ -43,7 +42,7 @@ def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
         files={
             "bert_config.json": json.dumps(model, indent=2) + "\n",
             "vocab.txt": "\n".join(tokens) + "\n",
-            TOKENIZER_FILE_NAME: json.dumps({"do_lower_case": uncased}) + "\n",
+            TOKENIZER_FILE_NAME: json.dumps({"do_lower_case": uncased}) + "\n",  # vocab.txt does not say it.
         },
         commands=_commands(folder, uncased, min(128, model["max_position_embeddings"])),
         warnings=warnings + [drift] * (epsilon != EPSILON),

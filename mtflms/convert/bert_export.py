@@ -10,7 +10,7 @@ from typing import Any
 from absl import flags
 
 from mtflms.convert import bert
-from mtflms.convert.recipe import ExportRecipe, Given, Weight, some
+from mtflms.convert.recipe import TOKENIZER_FILE_NAME, ExportRecipe, Given, Weight, some
 from mtflms.convert.saved import SavedCheckpoint
 from mtflms.convert.source import Settings
 from mtflms.errors import ConfigError
@@ -53,8 +53,8 @@ def recipe(saved: SavedCheckpoint, given: Given) -> ExportRecipe:
     model = _read_config(Settings.read(config_path, "Transformers' BERT"))
     tokens = bert.read_tokens(tokens_path)
     bert.check_tokens(tokens, model, str(tokens_path))
-    choices = (given.is_lowercase, training.do_lower_case)
-    is_lowercase = next((choice for choice in choices if choice is not None), _is_uncased(tokens_path, tokens))
+    named = training.do_lower_case if given.is_lowercase is None else given.is_lowercase
+    is_lowercase = _is_uncased(tokens_path, tokens) if named is None else named
     body = list(bert.weights(model))
     architecture, weights = _with_head(saved, body, model["hidden_size"])
     strays = sorted(set(saved.shapes) - {weight.name for weight in (*body, *weights)})
@@ -74,7 +74,7 @@ def recipe(saved: SavedCheckpoint, given: Given) -> ExportRecipe:
         weights=weights,
         documents={
             "config.json": config,
-            bert.TOKENIZER_FILE_NAME: tokenizer | {"model_max_length": model["max_position_embeddings"]},
+            TOKENIZER_FILE_NAME: tokenizer | {"model_max_length": model["max_position_embeddings"]},
         },
         files={"vocab.txt": "".join(f"{token}\n" for token in tokens).encode()},
         auto_class=architecture.removesuffix("Model").replace("Bert", "AutoModel"),
@@ -94,7 +94,7 @@ def _find(given: str | Path | None, beside: Path, trained_with: str | None, flag
 
 
 def _is_uncased(path: Path, tokens: list[str]) -> bool:
-    beside, guess = path.with_name(bert.TOKENIZER_FILE_NAME), bert.looks_uncased(tokens)
+    beside, guess = path.with_name(TOKENIZER_FILE_NAME), bert.looks_uncased(tokens)
     return Settings.read(beside).get("do_lower_case", bool, guess) if beside.is_file() else guess
 
 

@@ -9,6 +9,7 @@ Shape = tuple[int, ...]
 
 MAX_LAYERS = 1000
 FLOAT_BYTES = 4
+TOKENIZER_FILE_NAME = "tokenizer_config.json"
 
 
 def some(names: list[str]) -> str:

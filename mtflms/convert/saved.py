@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mtflms.convert.recipe import Shape
+from mtflms.convert.recipe import Shape, some
 from mtflms.errors import ConfigError
 
 # The state of Adafactor, Adam, LAMB and momentum, the sums of accumulated gradients, and counters.
@@ -76,7 +76,9 @@ def _prefix(name: str) -> Path:
     if not path.is_dir():
         prefix = Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", name))
         if not Path(f"{prefix}.index").is_file():
-            raise ConfigError(f"{name!r} is neither a folder nor a checkpoint.", _FIX)
+            newest = sorted((index.stem for index in prefix.parent.glob("*.index")), key=_step, reverse=True)
+            there = f" {prefix.parent} has {some(newest)}." if newest else ""
+            raise ConfigError(f"{name!r} is neither a folder nor a checkpoint.{there}", _FIX)
         return prefix
     names = [index.stem for index in path.glob("*.index")]
     if not names:

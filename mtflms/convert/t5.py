@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-import sentencepiece
-
 from mtflms import saved_vocabulary
-from mtflms.convert.recipe import MAX_LAYERS, Recipe, Shape, Weight
+from mtflms.convert import pieces
+from mtflms.convert.recipe import MAX_LAYERS, TOKENIZER_FILE_NAME, Recipe, Shape, Weight
 from mtflms.convert.source import Settings, Source
 from mtflms.errors import ConfigError
 from mtflms.saved_vocabulary import DEFAULT_EXTRA_IDS, MAX_EXTRA_IDS, PIECES_FILE_NAME, SavedVocabulary
@@ -121,36 +120,22 @@ def _is_mt5(config: Settings) -> bool:
 
 
 def _vocabulary(source: Source, config: Settings, rows: int) -> tuple[SavedVocabulary, dict[str, bytes]]:
-    tokenizer = source.optional_settings("tokenizer_config.json")
+    tokenizer = source.optional_settings(TOKENIZER_FILE_NAME)
     if tokenizer.get("tokenizer_class", str, config.get("tokenizer_class", str, "")) == BYTE_TOKENIZER:
         if rows < BYTE_IDS:
             raise ConfigError(
                 f"{BYTE_TOKENIZER} has {BYTE_IDS} ids, but the model has room for {rows}.", "Mend its tokenizer_class."
             )
         return SavedVocabulary(is_bytes=True, extra_ids=0), {}
-    path = source.need(PIECES_FILE_NAME, "Copy it from the original model into a folder with this one.")
-    pieces = load_pieces(path)
-    if len(pieces) > rows:
+    path, content = pieces.of(source)
+    own = pieces.load(path, content)
+    if len(own) > rows:
         raise ConfigError(
-            f"{path} has {len(pieces):,} pieces, but the model has room for {rows:,}.",
-            "Use the spiece.model that the model was trained with.",
+            f"{path} has {len(own):,} pieces, but the model has room for {rows:,}.",
+            f"Use the {path.name} that the model was trained with.",
         )
-    extra_ids = 0 if has_sentinels(pieces) else tokenizer.count("extra_ids", DEFAULT_EXTRA_IDS, 0, MAX_EXTRA_IDS)
-    return SavedVocabulary(extra_ids=min(extra_ids, rows - len(pieces))), {PIECES_FILE_NAME: path.read_bytes()}
-
-
-def load_pieces(path: Path) -> sentencepiece.SentencePieceProcessor:
-    try:
-        return sentencepiece.SentencePieceProcessor(model_file=str(path))
-    except (OSError, RuntimeError):
-        raise ConfigError(
-            f"{path} is not a SentencePiece model.", "Give the .model file. In a Git clone, run: git lfs pull"
-        ) from None
-
-
-def has_sentinels(pieces: sentencepiece.SentencePieceProcessor) -> bool:
-    """mT5's vocabulary holds them as pieces. T5's gets them added when it is loaded."""
-    return pieces.piece_to_id("\N{LOWER ONE EIGHTH BLOCK}<extra_id_0>") != pieces.unk_id()
+    extra_ids = 0 if pieces.has_sentinels(own) else tokenizer.count("extra_ids", DEFAULT_EXTRA_IDS, 0, MAX_EXTRA_IDS)
+    return SavedVocabulary(extra_ids=min(extra_ids, rows - len(own))), {PIECES_FILE_NAME: content}
 
 
 def weights(model: Model) -> Iterator[Weight]:

@@ -9,14 +9,14 @@ from pathlib import Path
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from mtflms import saved_vocabulary
-from mtflms.convert import t5, t5_settings
+from mtflms.convert import pieces, t5, t5_settings
 from mtflms.convert.gin_values import GinValues
-from mtflms.convert.recipe import ExportRecipe, Given, Weight, some
+from mtflms.convert.recipe import TOKENIZER_FILE_NAME, ExportRecipe, Given, Weight, some
 from mtflms.convert.saved import SavedCheckpoint
 from mtflms.convert.source import MAX_TEXT_BYTES
 from mtflms.errors import ConfigError
 from mtflms.files import read_bytes, report_folder
-from mtflms.saved_vocabulary import PIECES_FILE_NAME, SavedVocabulary
+from mtflms.saved_vocabulary import DEFAULT_EXTRA_IDS, PIECES_FILE_NAME
 
 _FIRST_BLOCK = "encoder/block_000"
 _PUBLISHED_LENGTH = 512
@@ -58,7 +58,7 @@ def recipe(saved: SavedCheckpoint, given: Given) -> ExportRecipe:
         documents={
             "config.json": _config(model) | kind | {"architectures": [f"{'M' * is_mt5}T5ForConditionalGeneration"]},
             "generation_config.json": dict(_TOKEN_IDS),
-            "tokenizer_config.json": tokenizer.settings,
+            TOKENIZER_FILE_NAME: tokenizer.settings,
         },
         files={PIECES_FILE_NAME: read_bytes(tokenizer.pieces, MAX_TEXT_BYTES)} if tokenizer.pieces else {},
         auto_class="AutoModelForSeq2SeqLM",
@@ -143,29 +143,32 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
             f"There is no vocabulary at {path}.",
             "Name the model's SentencePiece file with --vocab FILE. For a byte-level model: --vocab bytes",
         )
-    pieces = t5.load_pieces(path)
-    _check_room(str(path), len(pieces), rows)
-    if (ids := (pieces.pad_id(), pieces.eos_id(), pieces.unk_id())) != (0, 1, 2):
+    own = pieces.load(path, read_bytes(path, MAX_TEXT_BYTES))
+    _check_room(str(path), len(own), rows)
+    if (ids := (own.pad_id(), own.eos_id(), own.unk_id())) != (0, 1, 2):
         raise ConfigError(
             f"{path} has (pad_id, eos_id, unk_id) = {ids}, which Transformers' T5 cannot express.",
             "Convert a model whose vocabulary has pad_id=0, eos_id=1 and unk_id=2.",
             code="unsupported_model",
         )
-    is_mt5s = t5.has_sentinels(pieces)
-    # A folder from an earlier release, or from Google, has the number in one of its configs.
-    bound = config.get("SentencePiece.extra_ids", config.get("SentencePieceVocabulary.extra_ids", None))
-    if (own := Path(report_folder(saved.folder), "config.gin")).is_file():
-        bound = GinValues(own).get("SentencePiece.extra_ids", bound)
-    extra_ids = kept.extra_ids if kept else bound if type(bound) is int and bound >= 0 else SavedVocabulary().extra_ids
-    settings: dict[str, object] = {name: pieces.id_to_piece(number) for number, name in enumerate(_SPECIAL_TOKENS)}
+    is_mt5s, extra_ids = pieces.has_sentinels(own), kept.extra_ids if kept else _bound_extra_ids(saved.folder, config)
+    settings: dict[str, object] = {name: own.id_to_piece(number) for number, name in enumerate(_SPECIAL_TOKENS)}
     settings["model_max_length"] = _longest(config)
-    settings |= {"tokenizer_class": "T5Tokenizer", "extra_ids": 0 if is_mt5s else min(extra_ids, rows - len(pieces))}
-    trainer = ModelProto.FromString(pieces.serialized_model_proto()).trainer_spec
+    settings |= {"tokenizer_class": "T5Tokenizer", "extra_ids": 0 if is_mt5s else min(extra_ids, rows - len(own))}
+    trainer = ModelProto.FromString(own.serialized_model_proto()).trainer_spec
     splitting = (
         f"{path} is a {trainer.ModelType.Name(trainer.model_type).lower()} model, and Transformers' T5 tokenizer is "
         "made for unigram ones: it may split text otherwise. Tokenize with the sentencepiece package."
     )
     return _Tokenizer(settings, path, is_mt5s, [splitting] * (trainer.model_type != trainer.UNIGRAM))
+
+
+def _bound_extra_ids(folder: Path, config: GinValues) -> int:
+    """A folder from an earlier release, or from Google, has the number in one of its configs."""
+    bound = config.get("SentencePiece.extra_ids", config.get("SentencePieceVocabulary.extra_ids", None))
+    if (own := Path(report_folder(folder), "config.gin")).is_file():
+        bound = GinValues(own).get("SentencePiece.extra_ids", bound)
+    return bound if type(bound) is int and bound >= 0 else DEFAULT_EXTRA_IDS
 
 
 def _longest(config: GinValues) -> int:

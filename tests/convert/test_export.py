@@ -213,6 +213,7 @@ def test_wrong_paths_and_flags_and_damaged_files_are_refused(tmp_path, capsys):
     for model, flags, expected in (
         ("hf", [], "drop --to hf"),
         ("absent", [], "neither a folder nor a checkpoint"),
+        ("ours/model.ckpt-5", [], "ours has model.ckpt-1."),
         ("ram://model", [], "not on this machine"),
         ("ours", ["--revision=main"], "Drop --revision"),
         ("ours", ["--do_lower_case=true"], "is for BERT"),

@@ -39,15 +39,16 @@ BERT = {
 
 
 @functools.cache
-def sentencepiece_model(has_sentinels=False, model_type="bpe"):
+def sentencepiece_model(has_sentinels=False, model_type="bpe", has_bytes=False):
     words = "the quick brown fox jumps over a lazy dog while five wizards box".split()  # noqa: SIM905
     lines = (" ".join(np.random.default_rng(seed).choice(words, 6)) for seed in range(100))
     model = io.BytesIO()
     ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
     options = ids | {"user_defined_symbols": ["\u2581<extra_id_1>", "\u2581<extra_id_0>"] * has_sentinels}
-    options["hard_vocab_limit"] = model_type == "bpe"
+    options |= {"hard_vocab_limit": model_type == "bpe", "byte_fallback": has_bytes}
+    options["vocab_size"] = PIECES + 256 * has_bytes
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=lines, model_writer=model, vocab_size=PIECES, model_type=model_type, minloglevel=2, **options
+        sentence_iterator=lines, model_writer=model, model_type=model_type, minloglevel=2, **options
     )
     return model.getvalue()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sentencepiece import SentencePieceProcessor
 
 from tests import processes
 from tests.cli import bert_files
@@ -84,6 +85,17 @@ def test_t5(model):
     print(f"greedy output: {greedy}")
     assert [result["greedy"] for result in results] == greedy
     assert all(greedy)
+
+
+def test_a_t5_that_transformers_has_saved_keeps_its_vocabulary():
+    theirs("save_again", "google-t5/t5-small", "saved")
+    assert not Path("saved/spiece.model").exists()
+    there_and_back("saved", "T5ForConditionalGeneration")
+    mtflms("convert", "google-t5/t5-small", "original")
+    lines = (processes.ROOT / "docs/benchmarks.md").read_text().splitlines() + [source for source, _ in ACCENTED]
+    rebuilt, original = (SentencePieceProcessor(f"{folder}/spiece.model") for folder in ("pretrained", "original"))
+    assert rebuilt.encode(lines) == original.encode(lines)
+    assert theirs("run_t5", "back", ACCENTED, LENGTH) == theirs("run_t5", "saved", ACCENTED, LENGTH)
 
 
 def test_bert_base_as_a_classifier():

@@ -28,6 +28,12 @@ def save_tiny(family, folder):
     model.save_pretrained(folder)
 
 
+def save_again(name, folder):
+    """As after fine-tuning there, which leaves no spiece.model."""
+    for part in (transformers.AutoTokenizer.from_pretrained(name), load(name)[0]):
+        part.save_pretrained(folder)
+
+
 def compare(original, folder):
     """Returns the number of tensors, those that differ, and any that the folder lacks or has too many."""
     model, faults = load(folder)

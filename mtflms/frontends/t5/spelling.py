@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import seqio
 
@@ -16,21 +16,10 @@ _SPELLED_EXAMPLES, _SPELLED_CHARACTERS, _SHOWN_CHARACTERS = 10_000, 10_000, 12
 
 
 def findings(table: Table, inputs: seqio.Vocabulary, targets: seqio.Vocabulary) -> Iterator[Finding]:
-    @functools.cache
-    def unknown_alone(side: int, character: str) -> bool:
-        return has_unknown(side, character)
-
-    def has_unknown(side: int, text: str) -> bool:
-        own = (inputs, targets)[side]
-        return own.unk_id in own.encode(text)
-
-    def unknown_in(side: int, cell: str) -> set[str]:
-        suspects = {character for character in set(cell) if unknown_alone(side, character)}
-        return suspects if suspects and has_unknown(side, cell) else set()  # A vocabulary of words has no letters.
-
+    in_source, in_target = _finder(inputs), _finder(targets)
     unknown, examples = collections.Counter[str](), 0
     for source, target in itertools.islice(table.pairs, _SPELLED_EXAMPLES):
-        found = unknown_in(0, source[:_SPELLED_CHARACTERS]) | unknown_in(1, target[:_SPELLED_CHARACTERS])
+        found = in_source(source[:_SPELLED_CHARACTERS]) | in_target(target[:_SPELLED_CHARACTERS])
         unknown.update(sorted(found))
         examples += bool(found)
     if examples:
@@ -42,3 +31,16 @@ def findings(table: Table, inputs: seqio.Vocabulary, targets: seqio.Vocabulary) 
         )
         fix = "Replace them, or start from a model that has them, such as mT5 or ByT5."
         yield Finding("unknown_characters", "warning", message, fix)
+
+
+def _finder(vocabulary: seqio.Vocabulary) -> Callable[[str], set[str]]:
+    def has_unknown(text: str) -> bool:
+        return vocabulary.unk_id in vocabulary.encode(text)
+
+    is_unknown = functools.cache(has_unknown)
+
+    def unknown_in(cell: str) -> set[str]:
+        suspects = set(filter(is_unknown, set(cell)))
+        return suspects if suspects and has_unknown(cell) else set()  # A vocabulary of words has no letters.
+
+    return unknown_in
