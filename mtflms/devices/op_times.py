@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import re
 import statistics
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from mtflms.graph.read.calls import MOST_VALUES, Call, Input
 from mtflms.planner.costs import Cost, Roofline
 
 _RUNS = 3  # After one in which kernels are compiled and tune themselves.
+_AMPLE_SECONDS = 5.0  # Kernels that take so long are not run again: a moment's disturbance hardly shows in them.
 _LONG_ENOUGH_SECONDS = 1.5e-3  # For an op's repeats, against the 0.1 ms by which the end of a copy is noticed late.
 _FEWEST_REPEATS, _MOST_REPEATS = 5, 20
 _SLIGHT = 0.1  # A kernel of this share of its launch needs no more than the fewest.
@@ -92,7 +94,10 @@ def _measure(
                 if row := chain.add(call, repeats if roofline.overlaps else 1):
                     rows[name] = row
         tiny = chain.add_tiny()
-        runs = [_traced(own, chain.last) for _ in range(1 + _RUNS)][1:]
+        _traced(own, chain.last)
+        runs, end = list[dict[str, NodeExecStats]](), time.perf_counter() + _AMPLE_SECONDS
+        while len(runs) < _RUNS and not (runs and time.perf_counter() > end):
+            runs.append(_traced(own, chain.last))
     tracing = max(0.0, statistics.median(_launch(run, tiny) for run in runs) - roofline.launch_seconds)
     costs = {}
     for name, row in rows.items():

@@ -48,8 +48,9 @@ def split_into_frames(nodes: Nodes) -> Frame:
     loops: dict[tuple[Frame, bytes], Frame] = {}
     output_frame: dict[str, Frame] = {}
     loop_of_exit: dict[str, Frame] = {}
+    befores: dict[str, list[str]] = {}
     for name, node in nodes.items():
-        before = forward_inputs(nodes, name)
+        before = befores[name] = forward_inputs(nodes, name)
         frame = output_frame[name] = output_frame[before[0]] if before else top
         if node.op in ENTERS:
             key = (frame, node.attrs["frame_name"].s)
@@ -69,8 +70,7 @@ def split_into_frames(nodes: Nodes) -> Frame:
 
         def inputs(member: str | Frame, own: set[str | Frame] = own) -> list[str | Frame]:
             starts = member.enters if isinstance(member, Frame) else [member]
-            before = [loop_of_exit.get(other, other) for start in starts for other in forward_inputs(nodes, start)]
-            return [other for other in before if other in own]
+            return [it for start in starts for other in befores[start] if (it := loop_of_exit.get(other, other)) in own]
 
         frame.members = inputs_first(frame.members, inputs)
     return top
@@ -113,15 +113,16 @@ class Conditions:
         self._of: dict[str, Condition] = {}
         self._ways: dict[str, int] = {}
         if any(node.op in SWITCHES for node in nodes.values()):
+            shared: dict[Condition, Condition] = {}
             for node in nodes.values():
-                self._of[node.name] = self._follows(node)
+                self._of[node.name] = shared.setdefault(own := self._follows(node), own)
 
     def of_node(self, name: str) -> Condition:
         return self._of.get(name, _ALWAYS)
 
     def of_tensor(self, tensor: str) -> Condition:
         node = self._nodes[producer(tensor)]
-        own = self.of_node(node.name)
+        own = self._of.get(node.name, _ALWAYS)
         return own | {(self._decider(node), port(tensor))} if node.op in SWITCHES else own
 
     def _decider(self, switch: Node) -> str:

@@ -18,7 +18,6 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.axes import Axes, axes_of
-from mtflms.graph.control_flow import Frame, split_into_frames
 from mtflms.graph.kernels import gpu_kernel, signature
 from mtflms.graph.nodes import SCOPE, Node, Shape, behind, constant, identity, port, producer, reached_from, rewired
 from mtflms.graph.op_types import RESHAPES, is_pure, written_inputs
@@ -119,10 +118,6 @@ class Draft:
         """The nodes that have to run even if nothing reads them."""
         return {*self.step.ends, *(name for node in self.step.running.values() for name in node.after)}
 
-    @functools.cached_property
-    def top(self) -> Frame:
-        return split_into_frames(self.step.running)
-
     def may_change(self, node: Node) -> bool:
         """Whether it is plain arithmetic on a card, on shapes that are the same in every run."""
         if node.name not in self._may_change:
@@ -180,7 +175,7 @@ class Draft:
             own = self.spec(tensor)
             return math.inf if own.shape is None or own.dtype in OPAQUE_TYPES else self.elements(tensor)
 
-        return Pivots(self.step.running, self.top, lambda name: self.outputs(self.nodes[name]), size)
+        return Pivots(self.step, lambda name: self.outputs(self.nodes[name]), size)
 
     def at(self, node: Node) -> None:
         """What is added from now on helps to compute this node of the step: on its device, in its loop and branch."""
@@ -275,10 +270,10 @@ class Draft:
             self.nodes[node.name] = identity(node.name, new, self.spec(old).dtype, node.device, node.after)
 
     def _shares_the_condition(self, tensor: str) -> bool:
-        old, conditions = self.step.running, self.pivots.conditions
+        old, conditions = self.step.running, self.step.conditions
         wanted = conditions.of_node(self._site.name)
         new = reached_from([producer(tensor)], lambda name: () if name in old else self.nodes[name].before)
-        given = [tensor, *(own for name in new - old.keys() for own in self.nodes[name].inputs)]
+        given = [tensor, *(own for name in new if name not in old for own in self.nodes[name].inputs)]
         return any(producer(own) in old and conditions.of_tensor(own) >= wanted for own in given)
 
     @property

@@ -104,7 +104,7 @@ def _attr_value(value: object) -> tf.AttrValue:
 
 
 def producer(tensor: str) -> str:
-    return tensor[: tensor.rindex(":")]
+    return tensor.rpartition(":")[0]
 
 
 def port(tensor: str) -> int:
@@ -168,15 +168,21 @@ def inputs_first(items: Iterable[Item], inputs: Callable[[Item], list[Item]]) ->
     seen: set[Item] = set()
     order = []
     for item in items:
-        stack = [(item, False)]
+        if item in seen:
+            continue
+        seen.add(item)
+        if seen.issuperset(before := inputs(item)):  # Most are in order already.
+            order.append(item)
+            continue
+        stack = [(item, iter(before))]
         while stack:
-            top, expanded = stack.pop()
-            if expanded:
-                order.append(top)
-            elif top not in seen:
-                seen.add(top)
-                stack.append((top, True))
-                stack += [(before, False) for before in reversed(inputs(top)) if before not in seen]
+            for other in stack[-1][1]:
+                if other not in seen:
+                    seen.add(other)
+                    stack.append((other, iter(inputs(other))))
+                    break
+            else:
+                order.append(stack.pop()[0])
     return order
 
 
@@ -196,5 +202,5 @@ def forward_inputs(nodes: Nodes, name: str) -> list[str]:
 def pruned(nodes: Nodes, wanted: Iterable[str]) -> dict[str, Node]:
     """What `wanted` needs, each node after its inputs, and otherwise in the order of `nodes`."""
     needed = needed_by(nodes, wanted)
-    order = inputs_first([name for name in nodes if name in needed], lambda name: forward_inputs(nodes, name))
+    order = inputs_first(filter(needed.__contains__, nodes), functools.partial(forward_inputs, nodes))
     return {name: nodes[name] for name in order}

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from mtflms.graph.control_flow import Condition, Conditions, Frame, is_loop_switch
-from mtflms.graph.nodes import Nodes, producer
+from mtflms.graph.control_flow import Condition, Frame, is_loop_switch
+from mtflms.graph.nodes import producer
 from mtflms.graph.op_types import SWITCHES
+from mtflms.graph.step import Step
 
 
 class Pivots:
     """Each is the smallest output of a Switch that is alive just when the node is."""
 
-    def __init__(
-        self, nodes: Nodes, top: Frame, outputs: Callable[[str], list[str]], size: Callable[[str], float]
-    ) -> None:
-        self._nodes, self.conditions = nodes, Conditions(nodes)
+    def __init__(self, step: Step, outputs: Callable[[str], list[str]], size: Callable[[str], float]) -> None:
+        nodes, top, self._conditions = step.running, step.top, step.conditions
         self._frames: dict[str, Frame] = {}  # That of each node's outputs.
         self._alive: dict[Frame, Condition] = {top: frozenset()}
         self._found: dict[tuple[Frame, Condition], str] = {(top, frozenset()): ""}
@@ -25,14 +24,14 @@ class Pivots:
             switches = [nodes[name] for name in frame.names if nodes[name].op in SWITCHES]
             ways = [t for own in switches for t in outputs(own.name)[is_loop_switch(nodes, own) :]]
             for tensor in sorted(ways, key=size):
-                self._found.setdefault((frame, self.conditions.of_tensor(tensor)), tensor)
+                self._found.setdefault((frame, self._conditions.of_tensor(tensor)), tensor)
                 if is_loop_switch(nodes, nodes[producer(tensor)]):
-                    self._alive.setdefault(frame, self.conditions.of_tensor(tensor))
+                    self._alive.setdefault(frame, self._conditions.of_tensor(tensor))
 
     def of(self, name: str) -> str | None:
         """It is empty at the top level, and None if no one Switch has the node's condition."""
         frame = self._frames[name]
-        return self._found.get((frame, self.conditions.of_node(name) | self._alive[frame]))
+        return self._found.get((frame, self._conditions.of_node(name) | self._alive[frame]))
 
     def of_its_loop(self, name: str) -> str:
         frame = self._frames[name]

@@ -13,6 +13,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.eager import context
 
+from mtflms.graph.control_flow import Conditions, Frame, split_into_frames
 from mtflms.graph.nodes import Node, Nodes, needed_by, producer, pruned, reached_from
 from mtflms.graph.op_types import VARIABLES, is_product, runs_a_function, written_inputs
 from mtflms.graph.stacks import Stack, stacks_of
@@ -64,6 +65,15 @@ class Step:
         """The nodes without those that only the extras need."""
         needed = needed_by(self.nodes, self.ends) if self.extras else self.nodes.keys()
         return {name: node for name, node in self.nodes.items() if name in needed}
+
+    @cached_property
+    def top(self) -> Frame:
+        """The loops of the running nodes."""
+        return split_into_frames(self.running)
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        return Conditions(self.nodes)
 
     @cached_property
     def readers(self) -> Mapping[str, list[Node]]:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mtflms.graph.control_flow import split_into_frames
 from mtflms.graph.draft import Shaped
 from mtflms.graph.read.loops import times_run
 from mtflms.graph.read.op_costs import viewed_input, work_of
@@ -46,10 +45,11 @@ def changes_of(read: Read) -> tuple[Change, ...]:
 
 def _only_in(context: Context, own: Shaped, other: Shaped) -> Ops:
     context = dataclasses.replace(context, step=own.step, specs=own.specs, unsized=[])
-    builder, times = Builder(context), times_run(context, split_into_frames(own.step.running), 1)
+    builder, times = Builder(context), times_run(context, own.step.top, 1)
     runs, largest_bytes = Counter[tuple[int, Work]](), 0
+    others = other.step.running
     for name, node in own.step.running.items():
-        if node.inputs and name in times and node.op != other.step.running.get(name, node._replace(op="")).op:
+        if node.inputs and name in times and (name not in others or node.op != others[name].op):
             card = context.card_of(node)
             inputs = [builder.operand(tensor, card) for tensor in node.inputs]
             outputs = [builder.operand(node.output(at), card) for at in range(len(own.specs[name]))]

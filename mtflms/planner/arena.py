@@ -47,12 +47,12 @@ class Arena:
     def _note_leeway(self, size_bytes: int, hole_bytes: int, start: int, at: int) -> None:
         end = self._end - 1
         if start + hole_bytes == end:  # The last hole would no longer be the best fit, or would be split.
-            unsplit = min(size_bytes, self._unsplit_bytes) - (hole_bytes - size_bytes)
-            changes = [own - hole_bytes for own, _ in self._holes[at : at + 1]] + [unsplit] * (unsplit > 0)
-        else:  # It would become large enough.
-            last_bytes = end - self._start_of.get(end, end)
-            changes = [size_bytes - last_bytes] * (last_bytes < size_bytes < hole_bytes)
-        self.leeway_bytes = min([self.leeway_bytes, *changes])
+            if at < len(self._holes):
+                self.leeway_bytes = min(self.leeway_bytes, self._holes[at][0] - hole_bytes)
+            if (unsplit := min(size_bytes, self._unsplit_bytes) - (hole_bytes - size_bytes)) > 0:
+                self.leeway_bytes = min(self.leeway_bytes, unsplit)
+        elif (last_bytes := end - self._start_of.get(end, end)) < size_bytes < hole_bytes:  # It would be large enough.
+            self.leeway_bytes = min(self.leeway_bytes, size_bytes - last_bytes)
 
     def give(self, block: Block | None) -> None:
         if block is None:

@@ -139,6 +139,15 @@ class Program:
         return [tuple(dict.fromkeys([tensors[tensor].op for tensor in op.inputs] + list(op.after))) for op in self.ops]
 
     @cached_property
+    def users(self) -> dict[int, list[int]]:
+        """The ops that are given each tensor, in their order."""
+        found: dict[int, list[int]] = {}
+        for index, op in enumerate(self.ops):
+            for tensor in dict.fromkeys(op.inputs):
+                found.setdefault(tensor, []).append(index)
+        return found
+
+    @cached_property
     def effects_behind(self) -> list[int]:
         """For each op, a bit for each op with an effect that running it would run, itself included."""
         masks: list[int] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import random
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterator
@@ -37,29 +38,28 @@ class _Run(NamedTuple):
         return found if found and self.chance.random() >= self.doubt else ()
 
 
+class _Turn(NamedTuple):
+    """A step that asks for memory or frees some. Its requests are buffers with their sizes.
+
+    Attributes:
+        spent: The buffers that nothing needs after it, so that it may write over them.
+        frees: The buffers that it is the last to use, each with the turn before which it is freed.
+    """
+
+    position: int
+    step: Step
+    arriving: list[tuple[int, int]]
+    made: list[tuple[int, int]]
+    spent: list[int]
+    frees: list[tuple[int, int]]
+
+
 class Replay:
     """It `is_familiar` if each of its steps is, in its loops too."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._timeline, steps = schedule.timeline, schedule.timeline.steps
-        self._size = dict(self._timeline.size)
-        self._loads: dict[int, list[int]] = defaultdict(list)
-        self._dying: dict[int, list[tuple[int, int]]] = defaultdict(list)  # Buffers, each with its fence or NONE.
-        first_uses = {(load.buffer, load.use) for load in schedule.loads}
-        fences = {(s.buffer, s.made): len(steps) if s.fence == NONE else s.fence for s in schedule.sends}
-        for load in schedule.loads:
-            self._loads[load.start].append(load.buffer)
-        alive: dict[int, tuple[int, int]] = {}
-        for position, step in enumerate(steps):
-            new = step.makes + step.arrives
-            for buffer in new + step.reads + step.holds:
-                last, fence = alive.get(buffer, (position, NONE))
-                if last < position and (buffer in new or (buffer, position) in first_uses):
-                    self._dying[last].append((buffer, fence))
-                    fence = NONE
-                alive[buffer] = (position, fences.get((buffer, position), fence))
-        for buffer, (last, fence) in alive.items():
-            self._dying[last].append((buffer, fence))
+        self._size, self._turns = dict(self._timeline.size), _turns(schedule)
         self._bodies = {at: Replay(own.body.schedule) for at, own in enumerate(steps) if own.body and own.body.schedule}
         inner = self._bodies.values()
         self.is_familiar: bool = all(step.is_familiar for step in steps) and all(own.is_familiar for own in inner)
@@ -83,21 +83,24 @@ class Replay:
 
     def _trip(self, run: _Run, given: Blocks, borrowed: Collection[int]) -> Generator[Request, None, Blocks]:
         """Begins with the `given` blocks, and returns those that it ends with."""
-        steps, size, arena = self._timeline.steps, self._size, run.arena
+        size, arena, last = self._size, run.arena, len(self._timeline.steps) - 1
         blocks, ended = dict(given), Blocks()
         fenced: dict[int, list[Block | None]] = defaultdict(list)
-        for position, step in enumerate(steps):
-            for block in fenced.pop(position, ()):
+        for number, (position, step, asked, made, spent, frees) in enumerate(self._turns):
+            for block in fenced.pop(number, ()):
                 arena.give(block)
-            dying = self._dying.get(position, ())
-            free = (own for own in run.overwrites(step, size) if (own, NONE) in dying and own not in step.holds)
-            kept = next((own for own in free if own not in borrowed), NONE)
-            arriving = (*self._loads.get(position, ()), *step.arrives)
-            asked = [(own, size[own]) for own in arriving if position or not (own in borrowed or own in given)]
+            kept = NONE
+            for own in run.overwrites(step, size) if step.overwrites or not step.is_familiar else ():
+                if own in spent and own not in borrowed:
+                    kept, made = own, made[1:]
+                    break
+            if not position:
+                asked = [own for own in asked if not (own[0] in borrowed or own[0] in given)]
             if position not in self._bodies:
-                own = [(buffer, size[buffer]) for buffer in step.makes[kept != NONE :]]
-                scratch = [(NONE, piece) for piece in step.scratch if piece > run.slot_bytes]
-                asked += scratch + own if step.takes_scratch_first else own + scratch
+                if step.scratch:
+                    scratch = [(NONE, piece) for piece in step.scratch if piece > run.slot_bytes]
+                    made = scratch + made if step.takes_scratch_first else made + scratch
+                asked = asked + made
             temporaries = []
             for buffer, size_bytes in asked:
                 block = arena.take(size_bytes)
@@ -107,26 +110,26 @@ class Replay:
                     blocks[buffer] = block
                 yield position, buffer, size_bytes, block
             if step.body and position in self._bodies:
-                for *_, size_bytes, block in self._loop(run, position, step.body, blocks):
+                for _, _, size_bytes, block in self._loop(run, self._turns[number], step.body, blocks):
                     yield position, NONE, size_bytes, block
             if kept != NONE:
                 blocks[step.makes[0]] = blocks.pop(kept, None)
             for block in temporaries:
                 arena.give(block)
-            for buffer, fence in dying:
-                if position < len(steps) - 1:
-                    fenced[max(fence, position + 1)].append(blocks.pop(buffer, None))
+            for buffer, turn in frees:
+                if position < last:
+                    fenced[turn].append(blocks.pop(buffer, None))
                 elif buffer in blocks:
                     ended[buffer] = blocks.pop(buffer)
-        for block in fenced[len(steps)]:
+        for block in fenced[len(self._turns)]:
             arena.give(block)
         return ended
 
-    def _loop(self, run: _Run, position: int, body: Body, blocks: Blocks) -> Iterator[Request]:
+    def _loop(self, run: _Run, turn: _Turn, body: Body, blocks: Blocks) -> Iterator[Request]:
         """Takes what it carries out of `blocks`, and puts its outputs there. Once trips repeat, it skips ahead."""
-        inner, dying = self._bodies[position], self._dying[position]
+        inner = self._bodies[turn.position]
         moving = [own for own in body.carries if not own.is_settled and own.argument in inner._size]
-        given = {own.argument: blocks.pop(own.source, None) for own in moving if (own.source, NONE) in dying}
+        given = {own.argument: blocks.pop(own.source, None) for own in moving if own.source in turn.spent}
         seen: list[Blocks] = []
         trips_left = body.trips
         while trips_left and len(seen) < _MOST_TRIPS:
@@ -146,6 +149,45 @@ class Replay:
         }
         for block in given.values():
             run.arena.give(block)
-        for buffer in self._timeline.steps[position].makes:
-            blocks[buffer] = places[buffer] if buffer in places else run.arena.take(self._size[buffer])
-            yield position, buffer, self._size[buffer], blocks[buffer]
+        for buffer, size_bytes in turn.made:
+            blocks[buffer] = places[buffer] if buffer in places else run.arena.take(size_bytes)
+            yield turn.position, buffer, size_bytes, blocks[buffer]
+
+
+def _turns(schedule: Schedule) -> list[_Turn]:
+    steps, size, dying = schedule.timeline.steps, schedule.timeline.size, _dying(schedule)
+    loads = defaultdict(list)
+    for load in schedule.loads:
+        loads[load.start].append(load.buffer)
+    asking = (at for at, step in enumerate(steps) if step.makes or step.arrives or step.scratch or step.body)
+    positions = sorted({*asking, *loads, *dying})
+    return [
+        _Turn(
+            at,
+            step := steps[at],
+            [(own, size[own]) for own in (*loads[at], *step.arrives)],
+            [(own, size[own]) for own in step.makes],
+            [own for own, fence in dying[at] if fence == NONE and own not in step.holds],
+            [(own, bisect.bisect_left(positions, max(fence, at + 1))) for own, fence in dying[at]],
+        )
+        for at in positions
+    ]
+
+
+def _dying(schedule: Schedule) -> dict[int, list[tuple[int, int]]]:
+    """For each step, the buffers that leave the card after it, each with its fence or NONE."""
+    steps, dying = schedule.timeline.steps, defaultdict(list)
+    first_uses = {(load.buffer, load.use) for load in schedule.loads}
+    fences = {(s.buffer, s.made): len(steps) if s.fence == NONE else s.fence for s in schedule.sends}
+    alive: dict[int, tuple[int, int]] = {}
+    for position, step in enumerate(steps):
+        new = step.makes + step.arrives
+        for buffer in new + step.reads + step.holds:
+            last, fence = alive.get(buffer, (position, NONE))
+            if last < position and (buffer in new or (buffer, position) in first_uses):
+                dying[last].append((buffer, fence))
+                fence = NONE
+            alive[buffer] = (position, fences.get((buffer, position), fence))
+    for buffer, (last, fence) in alive.items():
+        dying[last].append((buffer, fence))
+    return dying

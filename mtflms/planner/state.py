@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from mtflms.planner.program import HOST, NONE, Program
@@ -16,8 +15,6 @@ SHOWS = frozenset({"Identity", "RefIdentity", "ReadVariableOp", "Merge", "RefMer
 
 _LEAST_STACK_BYTES = 4 << 10
 _GOLDEN = 0.6180339887
-
-Users = Mapping[int, list[int]]
 
 
 class Piece(NamedTuple):
@@ -35,7 +32,6 @@ def movable_state(program: Program, small_bytes: int = LEAST_BYTES) -> list[Piec
 
     A sum may move if it is over `small_bytes`, since on the card it would pin its place among the large buffers.
     """
-    users = users_of(program)
     stacks: list[Piece] = []
     slots: list[Piece] = []
     weights: list[Piece] = []
@@ -44,8 +40,8 @@ def movable_state(program: Program, small_bytes: int = LEAST_BYTES) -> list[Piec
             continue
         if tensor.role == "open stack" or (tensor.role == "stack" and tensor.bytes >= _LEAST_STACK_BYTES):
             stacks.append(Piece("stack", index, tensor.card, tensor.bytes))
-        elif tensor.role == "variable" and tensor.bytes >= LEAST_BYTES and _can_stream(program, users, index):
-            is_weight = _reaches_heavy_op(program, users, index)
+        elif tensor.role == "variable" and tensor.bytes >= LEAST_BYTES and _can_stream(program, index):
+            is_weight = _reaches_heavy_op(program, index)
             (weights if is_weight else slots).append(Piece("variable", index, tensor.card, tensor.bytes))
     sums = [
         Piece("loop input", position, tensor.card, tensor.bytes, index)
@@ -75,42 +71,33 @@ def movable_state(program: Program, small_bytes: int = LEAST_BYTES) -> list[Piec
 
 def large_tables(program: Program) -> frozenset[int]:
     """The numbers of elements of the variables that are looked up in, and are larger than all other weights."""
-    users = users_of(program)
     sizes = {
         index: math.prod(own.shape)
         for index, own in enumerate(program.tensors)
         if own.role == "variable" and own.card != HOST and own.bytes >= LEAST_BYTES
     }
-    tables = {size for index, size in sizes.items() if _is_looked_up(program, users, index)}
+    tables = {size for index, size in sizes.items() if _is_looked_up(program, index)}
     others = max(set(sizes.values()) - tables, default=0)
     return frozenset(size for size in tables if size > others)
-
-
-def users_of(program: Program) -> Users:
-    users = defaultdict(list)
-    for index, op in enumerate(program.ops):
-        for tensor in dict.fromkeys(op.inputs):
-            users[tensor].append(index)
-    return users
 
 
 def arguments_of(body: Program) -> list[int]:
     return [op.outputs[0] for op in body.ops if op.type == "Argument"]
 
 
-def _uses(program: Program, users: Users, variable: int) -> Iterator[tuple[int, int]]:
+def _uses(program: Program, variable: int) -> Iterator[tuple[int, int]]:
     """Each op that is given the variable or a view of it, with that tensor."""
     shown = [variable]
     for tensor in shown:
-        for index in users.get(tensor, ()):
+        for index in program.users.get(tensor, ()):
             yield index, tensor
             shown += [own for own in program.ops[index].outputs if program.tensors[own].view_of == tensor]
 
 
-def _can_stream(program: Program, users: Users, variable: int) -> bool:
+def _can_stream(program: Program, variable: int) -> bool:
     ops, tensors = program.ops, program.tensors
     writers = program.writers.get(variable, ())
-    for index, tensor in _uses(program, users, variable):
+    for index, tensor in _uses(program, variable):
         op, is_handle, maker = ops[index], tensors[tensor].dtype == "resource", ops[tensors[tensor].op]
         if op.loop:
             body, given = op.loop.body, [at for at, own in enumerate(op.inputs) if program.buffer_of[own] == variable]
@@ -118,7 +105,7 @@ def _can_stream(program: Program, users: Users, variable: int) -> bool:
             if (index in writers and len(given) > 1) or (is_handle and not set(given).isdisjoint(op.loop.carried)):
                 return False
             inside = (arguments_of(body)[at] for at in given if at not in op.loop.carried)
-            if not all(_can_stream(body, users_of(body), own) for own in inside):
+            if not all(_can_stream(body, own) for own in inside):
                 return False
         elif index in writers and (not op.orderable or index in program.targets):
             return False
@@ -135,18 +122,18 @@ def unseen_writers(program: Program, reader: int, tensor: int) -> list[int]:
     return [own for own in writers if own != reader and program.waits(reader, own) and not program.waits(maker, own)]
 
 
-def _is_looked_up(program: Program, users: Users, variable: int) -> bool:
-    uses = ((program.ops[index], tensor) for index, tensor in _uses(program, users, variable))
+def _is_looked_up(program: Program, variable: int) -> bool:
+    uses = ((program.ops[index], tensor) for index, tensor in _uses(program, variable))
     return any(op.type.startswith(LOOKUPS) and op.inputs[0] == tensor for op, tensor in uses)
 
 
-def _reaches_heavy_op(program: Program, users: Users, tensor: int) -> bool:
+def _reaches_heavy_op(program: Program, tensor: int) -> bool:
     """A weight is multiplied with, or looked up in, through at most a cast and some views. A slot is not."""
-    for index in users.get(tensor, ()):
+    for index in program.users.get(tensor, ()):
         op = program.ops[index]
         if op.loop or op.work.is_heavy or op.type.startswith(LOOKUPS):
             return True
         passes_on = program.is_view[index] or op.type in ("Cast", "Transpose", "ReadVariableOp")
-        if passes_on and any(_reaches_heavy_op(program, users, output) for output in op.outputs):
+        if passes_on and any(_reaches_heavy_op(program, output) for output in op.outputs):
             return True
     return False

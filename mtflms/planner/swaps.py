@@ -114,10 +114,17 @@ class Gaps:
     def least_usage(self) -> np.ndarray:
         """The bytes in use at each step if every idle buffer is on the host."""
         change = np.zeros(len(self.usage), dtype=np.int64)
-        for gap in self.optional:
-            change[gap.left + 1] -= self.timeline.size[gap.buffer]
-            change[gap.back] += self.timeline.size[gap.buffer]
+        _, _, left, back, size, _ = self.columns
+        np.subtract.at(change, left + 1, size)
+        np.add.at(change, back, size)
         return self.usage + np.cumsum(change)
+
+    @cached_property
+    def columns(self) -> np.ndarray:
+        """For the optional gaps: a row for each of their fields, their sizes, and whether the host has them anyway."""
+        size = self.timeline.size
+        rows = [(*gap, size[gap.buffer], gap.made == NONE or gap[:2] in self.stores) for gap in self.optional]
+        return np.array(rows, dtype=np.int64).reshape(-1, 6).T
 
 
 def schedule_swaps(gaps: Gaps, capacity: np.ndarray, costs: Costs, slack_bytes: int = 0) -> Schedule:
@@ -135,12 +142,12 @@ def _evict(gaps: Gaps, usage: np.ndarray, limit: np.ndarray, clock: np.ndarray, 
         usage[:] = limit
         return gaps.optional
     over = np.concatenate([[0], np.cumsum(usage > limit)])
-    useful = [gap for gap in gaps.optional if over[gap.back] > over[gap.left + 1]]
-    buffer, made, left, back = np.array(useful).T
-    size = np.array([gaps.timeline.size[gap.buffer] for gap in useful])
+    _, _, left, back, _, _ = gaps.columns
+    useful = np.flatnonzero(over[back] > over[left + 1])
+    buffer, made, left, back, size, is_on_host = gaps.columns.take(useful, axis=1)
     out_seconds = costs.to_host_seconds(0) + size / costs.link.to_host_bytes_per_second
     in_seconds = costs.to_card_seconds(0) + size / costs.link.to_card_bytes_per_second
-    out_seconds[[gap.made == NONE or (gap.buffer, gap.made) in gaps.stores for gap in useful]] = 0
+    out_seconds[is_on_host > 0] = 0
     due, is_open = gaps.timeline.due, np.ones(len(useful), dtype=bool)
     chosen: list[int] = []
     excess = usage - limit
@@ -164,7 +171,7 @@ def _evict(gaps: Gaps, usage: np.ndarray, limit: np.ndarray, clock: np.ndarray, 
         if excess[idle].max() + size[best] <= 0:
             excess[idle] += size[best]
         else:
-            evicted.append(useful[best])
+            evicted.append(gaps.optional[useful[best]])
     usage[:] = excess + limit
     return evicted
 

@@ -14,7 +14,7 @@ from mtflms.devices.host_memory import Hosts
 from mtflms.pipeline import planning
 from mtflms.pipeline.planning import Hardware
 from mtflms.pipeline.reading import Read
-from mtflms.planner import fit
+from mtflms.planner import fit, smaller
 from mtflms.planner.costs import Costs
 from mtflms.planner.program import HOST, Program
 from mtflms.planner.search import MARGIN_SHARE
@@ -64,6 +64,8 @@ def for_a_step(
         found = plain_costs()
         if session is None or session.target:  # Ops are timed by a trace of this process's own executor.
             return found
+        if smaller.largest_op_bytes(form.program) > max(planning.budget_bytes(card, swap) for card in used):
+            return found  # It is about to be refused, and no time changes that.
         room_bytes = free_bytes() // (2 if any(map(unsplit_bytes, cards)) else 1)  # A tensor may get twice its size.
         with ranks.in_turn():
             rooflines = step_costs.rooflines(*ops, used, [own.roofline for own in found], session, room_bytes, afresh)

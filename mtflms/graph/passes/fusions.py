@@ -44,9 +44,11 @@ class _Stretch:
 
 def compile_stretches(draft: Draft, most_bytes: int, scratch_of: Scratch) -> None:
     """No stretch's operands take more than `most_bytes`."""
-    conditions = draft.pivots.conditions
+    conditions = draft.step.conditions
     stretches = [
-        own for frame in (draft.top, *draft.top.loops) for own in _stretches(draft, frame, conditions, most_bytes)
+        own
+        for frame in (draft.step.top, *draft.step.top.loops)
+        for own in _stretches(draft, frame, conditions, most_bytes)
     ]
     for stretch in stretches:
         if sum(node.op not in ALIASES for node in stretch.nodes) > 1:

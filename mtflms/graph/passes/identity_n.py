@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.control_flow import Conditions
 from mtflms.graph.nodes import SCOPE, Node, identity, rewired
 from mtflms.graph.op_types import is_pure
 from mtflms.graph.step import Step
 
 
 def split(step: Step) -> Step:
-    fetched, conditions = set(step.fetched), None
+    fetched = set(step.fetched)
     nodes, instead = dict(step.nodes), dict[str, str]()
     for node in step.nodes.values():
         if node.op != "IdentityN" or node.name in fetched:
             continue
-        conditions = conditions or Conditions(step.nodes)
-        if len(set(map(conditions.of_tensor, node.inputs))) > 1:
+        if len(set(map(step.conditions.of_tensor, node.inputs))) > 1:
             continue
         pieces = [
             identity(f"{SCOPE}/{node.name}/{number}", tensor, tf.as_dtype(dtype), node.device, node.after)

@@ -34,8 +34,8 @@ def without(draft: Draft) -> Shaped:
     }
     if not ties:
         return draft.shaped
-    effects, conditions = masks_behind(step.running, draft.top, _acting(step)), draft.pivots.conditions
-    loop_of = {name: loop for loop in draft.top.loops for name in loop.names}
+    effects, conditions = masks_behind(step.running, step.top, _acting(step)), step.conditions
+    loop_of = {name: loop for loop in step.top.loops for name in loop.names}
     # The first small node in each loop and branch, for a node with no input to wait for instead.
     anchors: dict[tuple[object, Condition], tuple[str, ...]] = {(None, frozenset()): ()}
     nodes = dict(step.nodes)

@@ -16,7 +16,7 @@ from mtflms.graph.step import Step
 def unwrap(step: Step) -> Step:
     # The condition of a nested branch comes out of an optional too, so each round reaches one level deeper.
     while any(node.op == "OptionalGetValue" for node in step.nodes.values()):
-        conditions, nodes = Conditions(step.nodes), dict(step.nodes)
+        conditions, nodes = step.conditions, dict(step.nodes)
         for node in step.nodes.values():
             if node.op == "OptionalGetValue" and len(node.attrs["output_types"].list.type) == 1:
                 nodes |= {own.name: own for own in _direct_read(step, node, conditions)}

@@ -9,7 +9,7 @@ import dataclasses
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.control_flow import Conditions, is_loop_switch
+from mtflms.graph.control_flow import is_loop_switch
 from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, identity, needed_by, producer
 from mtflms.graph.op_types import is_pure
 from mtflms.graph.read.shapes import Specs
@@ -22,7 +22,7 @@ def in_pairs(step: Step, specs: Specs) -> tuple[Step, Specs]:
     if not sums:
         return step, specs
     made = {name: number for number, name in enumerate(step.nodes)}
-    conditions, specs = Conditions(step.nodes), dict(specs)
+    conditions, specs = step.conditions, dict(specs)
     nodes = dict(step.nodes)
     partial: dict[str, list[Node]] = {}  # Each sum so far is made right after its last term.
     for node in sums:

@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.control_flow import Conditions, split_into_frames
+from mtflms.graph.control_flow import split_into_frames
 from mtflms.graph.kernels import input_types
 from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, inputs_first, needed_by, producer
 from mtflms.graph.op_types import ASSIGNS, PLACEHOLDERS, TO_CARD, TO_HOST, VARIABLES, is_collective
@@ -42,7 +42,7 @@ class _Turns:
         self._spare_bytes = _SPARE_SHARE * free_bytes
         self._have_values, self._outside_loops = have_values, set(split_into_frames(step.nodes).names)
         self.step, self.nodes, self.host_state, self.last = step, dict(step.nodes), host_state, tuple[str, ...]()
-        self._conditions, self._on_host = Conditions(step.nodes), dict[str, str]()
+        self._conditions, self._on_host = step.conditions, dict[str, str]()
         assigns = [node for node in step.nodes.values() if node.op in ASSIGNS]
         self._first = {n.name for n in assigns if is_initializer(n) or _comes_from_the_host(step.nodes, n.inputs[1])}
         # A read that races with an assignment keeps its head start. And ranks may differ in the order of their turns.

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.control_flow import Frame, is_loop_merge, is_loop_switch, split_into_frames
+from mtflms.graph.control_flow import Frame, is_loop_merge, is_loop_switch
 from mtflms.graph.nodes import Node, Nodes, behind, forward_inputs, producer, reached_from
 from mtflms.graph.op_types import FUSED_COLLECTIVES, NEXT_ITERATIONS, VARIABLES
 from mtflms.graph.read.op_costs import Operand
@@ -27,8 +27,8 @@ def read_step(context: Context, fusion_buffers: Sequence[int] = ()) -> Reading:
     idle = [node._replace(after=()) for name, node in step.variables.items() if name not in step.running]
     for node in idle:
         builder.add_variable(node)
-    _add_members(builder, top := split_into_frames(step.running))
-    times = times_run(context, top, 1) if step.stacks else {}
+    _add_members(builder, step.top)
+    times = times_run(context, step.top, 1) if step.stacks else {}
     for stack in step.stacks:
         _add_stack(builder, stack, times)
     stacks = [op.name for op in builder.ops if op.type == "Stack"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework.tensor_util import try_evaluate_constant
 
-from mtflms.graph.control_flow import Conditions, is_loop_merge, is_loop_switch
+from mtflms.graph.control_flow import is_loop_merge, is_loop_switch
 from mtflms.graph.kernels import input_types, output_types
 from mtflms.graph.nodes import (
     SCOPE,
@@ -123,7 +122,7 @@ def _without_impossible_branches(step: Step, hints: Mapping[str, tf.TensorShape]
         try:
             return step, _Inferred(step, hints)
         except ValueError as error:
-            conditions, named = Conditions(step.nodes), re.search(r"\{\{node (\S+?)\}\}", str(error))
+            conditions, named = step.conditions, re.search(r"\{\{node (\S+?)\}\}", str(error))
             branch = {
                 own
                 for own in conditions.of_node(named[1] if named else "")
@@ -258,16 +257,12 @@ class _Inferred:
         return {node.output(at): own for at, own in bounds.most_of(node, shapes, known, ranks, self.value).items()}
 
     def _may_come(self, tensor: str) -> bool:
-        deciders = (own for own in self._conditions.of_tensor(tensor) if self.tensor(own[0]).dtype == tf.bool)
+        deciders = (own for own in self._step.conditions.of_tensor(tensor) if self.tensor(own[0]).dtype == tf.bool)
         return all(
             self.value(name) in (None, taken)
             for name, taken in deciders
             if self._step.nodes[producer(name)].op != "LoopCond"
         )
-
-    @functools.cached_property
-    def _conditions(self) -> Conditions:
-        return Conditions(self._step.nodes)
 
     def changing(self, may_be_open: bool) -> dict[str, tf.TensorShape]:
         """The loop variables that the body makes larger, or with `may_be_open`, of a size that is not known."""

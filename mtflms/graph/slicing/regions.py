@@ -50,8 +50,8 @@ class _Group:
 
 
 def find(draft: Draft, transients: Collection[str], elements: int) -> Iterator[Region]:
-    conditions = draft.pivots.conditions
-    for frame in (draft.top, *draft.top.loops) if transients else ():
+    conditions = draft.step.conditions
+    for frame in (draft.step.top, *draft.step.top.loops) if transients else ():
         finder = _Finder(draft, transients, elements, conditions)
         for member in frame.members:
             finder.take(member)
