@@ -4,35 +4,59 @@ from __future__ import annotations
 
 import base64
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
+from mtflms.convert.recipe import some
 from mtflms.convert.source import MAX_TEXT_BYTES, Settings, Source
 from mtflms.errors import ConfigError
 from mtflms.files import read_bytes
 from mtflms.saved_vocabulary import PIECES_FILE_NAME
 
-_FIX = f"Copy {PIECES_FILE_NAME} from the original model into a folder with this one."
+_FIX = f"Put the model's {PIECES_FILE_NAME} into a folder with it. Without one, Mesh TF cannot read text as it does."
 _TYPE = ModelProto.SentencePiece
-_FIRST_TYPES = (_TYPE.CONTROL, _TYPE.CONTROL, _TYPE.UNKNOWN)
-_BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+_FIRST = {"<pad>": _TYPE.CONTROL, "</s>": _TYPE.CONTROL, "<unk>": _TYPE.UNKNOWN}
+_BYTE, _SENTINEL = re.compile(r"<0x[0-9A-F]{2}>"), re.compile(r"<extra_id_\d+>")
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_NORMALIZING = ("Precompiled", "Nmt", "NFKC")
+_RULES = {("NFKC",): "nfkc", ("Nmt", "NFKC"): "nmt_nfkc"}
+
+Step = dict[str, Any]  # Of a normalizer or a pre-tokenizer.
 
 
-def of(source: Source) -> tuple[Path, bytes]:
-    """The file that the model's comes from, and the content of a spiece.model."""
+class Pieces(NamedTuple):
+    """`content` is that of a spiece.model, and `path` is the file that it comes from."""
+
+    path: Path
+    content: bytes
+    processor: sentencepiece.SentencePieceProcessor
+    warnings: list[str]
+
+
+def of(source: Source, tokenizer_config: Settings) -> Pieces:
     if (path := source.find(PIECES_FILE_NAME, "tokenizer.json")) is None:
         raise ConfigError(f"{source.name} has no {PIECES_FILE_NAME}, and no tokenizer.json.", _FIX)
+    added = list(tokenizer_config.get("added_tokens_decoder", dict, {}).values())
+    steps: list[Step] = []
     if path.suffix != ".json":
-        return path, read_bytes(path, MAX_TEXT_BYTES)
-    tokenizer = Settings.read(path)
-    try:
-        return path, _rebuilt(path, tokenizer).SerializeToString()
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
-        raise ConfigError(f"{path} does not hold a T5's tokenizer.", _FIX) from None
+        content = read_bytes(path, MAX_TEXT_BYTES)
+    else:
+        tokenizer = Settings.read(path)
+        added += tokenizer.get("added_tokens", list, [])
+        try:
+            steps = [
+                *_steps(tokenizer, "normalizer", "normalizers"),
+                *_steps(tokenizer, "pre_tokenizer", "pretokenizers"),
+            ]
+            content = _rebuilt(path, tokenizer.get("model", dict, None), steps).SerializeToString()
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+            raise ConfigError(f"{path} does not hold a T5's tokenizer.", _FIX) from None
+    processor = load(path, content)
+    return Pieces(path, content, processor, list(_differences(processor, added, steps)))
 
 
 def load(path: Path, content: bytes) -> sentencepiece.SentencePieceProcessor:
@@ -50,50 +74,84 @@ def has_sentinels(pieces: sentencepiece.SentencePieceProcessor) -> bool:
     return pieces.piece_to_id(f"{_SPACE}<extra_id_0>") != pieces.unk_id()
 
 
-def _rebuilt(path: Path, tokenizer: Settings) -> ModelProto:
-    model = tokenizer.get("model", dict, None)
-    steps = [
-        *_steps(tokenizer.get("normalizer", dict, {}), "normalizers"),
-        *_steps(tokenizer.get("pre_tokenizer", dict, {}), "pretokenizers"),
-    ]
-    kinds, family = [step["type"] for step in steps], model.get("type", "Unigram")
-    foreign = [step["type"] for step in steps if not _is_sentencepieces(step)]
-    foreign += [f"a {family} model"] * (family != "Unigram")
-    foreign += ["no Metaspace"] * ("Metaspace" not in kinds) + ["several Precompiled"] * (
-        kinds.count("Precompiled") > 1
-    )
-    if foreign or model["unk_id"] != 2:
-        what = ", ".join(foreign)[:200] or "an unk_id other than 2"
+def _differences(
+    pieces: sentencepiece.SentencePieceProcessor, added: Iterable[Any], steps: list[Step]
+) -> Iterator[str]:
+    known = set(pieces.id_to_piece(list(range(len(pieces)))))
+    tokens = dict.fromkeys(str(own.get("content")) for own in added if isinstance(own, dict))
+    if lost := [repr(token) for token in tokens if token not in known and not _SENTINEL.fullmatch(token)]:
+        yield (
+            f"T5's vocabulary has no place for the tokens that were added in Transformers: {some(lost)}. Here, and "
+            "after --to hf, their text is split into other pieces or read as <unk>. Their embeddings are kept."
+        )
+    if any(step["type"] == "WhitespaceSplit" for step in steps) and pieces.encode("a\tb") != pieces.encode("a b"):
+        yield "Transformers reads a tab or a line break as a space, and this vocabulary does not. Replace them."
+
+
+def _rebuilt(path: Path, model: dict[str, Any], steps: list[Step]) -> ModelProto:
+    if foreign := list(_foreign(model, steps)):
+        what = ", ".join(foreign)[:200]
         raise ConfigError(f"{path} has {what}, which T5's SentencePiece cannot do.", _FIX, code="unsupported_model")
     scores = [(piece, float(score)) for piece, score in model["vocab"]]
-    while scores and re.fullmatch(r"<extra_id_\d+>", scores[-1][0]):  # T5 adds them itself.
+    while _SENTINEL.fullmatch(scores[-1][0]):  # T5 adds them itself.
         scores.pop()
-    proto = ModelProto()
-    spec, has_bytes = proto.trainer_spec, {piece for piece, _ in scores} >= _BYTES
+    proto = ModelProto(normalizer_spec=_normalizer(steps))
+    spec = proto.trainer_spec
     spec.pad_id, spec.eos_id, spec.unk_id, spec.bos_id = 0, 1, 2, -1
-    spec.pad_piece, spec.eos_piece, spec.unk_piece = (piece for piece, _ in scores[:3])
-    spec.vocab_size, spec.byte_fallback = len(scores), has_bytes
-    for number, (piece, score) in enumerate(scores):
+    spec.vocab_size, spec.byte_fallback = len(scores), model.get("byte_fallback", False)
+    for piece, score in scores:
         # The file keeps no types. Only a piece that training did not find has a score of 0.
-        kind = _TYPE.BYTE if has_bytes and piece in _BYTES else _TYPE.NORMAL if score else _TYPE.USER_DEFINED
-        proto.pieces.add(piece=piece, score=score, type=_FIRST_TYPES[number] if number < 3 else kind)
-    for step in steps:
-        if step["type"] == "Precompiled":
-            proto.normalizer_spec.precompiled_charsmap = base64.b64decode(step["precompiled_charsmap"], validate=True)
-        elif step["type"] == "Metaspace":
-            has_prefix = step.get("add_prefix_space", True) and step.get("prepend_scheme") != "never"
-            proto.normalizer_spec.add_dummy_prefix = has_prefix
+        kind = (
+            _TYPE.BYTE
+            if spec.byte_fallback and _BYTE.fullmatch(piece)
+            else _TYPE.NORMAL
+            if score
+            else _TYPE.USER_DEFINED
+        )
+        word = _SPACE + piece if _SENTINEL.fullmatch(piece) else piece
+        proto.pieces.add(piece=word, score=score, type=_FIRST.get(piece, kind))
     return proto
 
 
-def _steps(step: dict[str, Any], key: str) -> list[dict[str, Any]]:
+def _foreign(model: dict[str, Any], steps: list[Step]) -> Iterator[str]:
+    yield from (step["type"] for step in steps if not _imitates_sentencepiece(step))
+    if not any(step["type"] == "Metaspace" for step in steps):
+        yield "no Metaspace"
+    if (rule := _rule(steps)) not in ((), ("Precompiled",), *_RULES):
+        yield " then ".join(rule)
+    if model.get("type", "Unigram") != "Unigram":
+        yield f"a {model['type']} model"
+    elif [piece for piece, _ in model["vocab"][:3]] != list(_FIRST):
+        yield f"other first tokens than {', '.join(_FIRST)}"
+
+
+def _normalizer(steps: list[Step]) -> dict[str, object]:
+    by_type, charsmap = {step["type"]: step for step in steps}, b""
+    if "Precompiled" in by_type:
+        charsmap = base64.b64decode(by_type["Precompiled"]["precompiled_charsmap"], validate=True)
+    elif rule := _rule(steps):
+        built_in = sentencepiece.SentencePieceNormalizer(rule_name=_RULES[rule]).serialized_model_proto()
+        charsmap = ModelProto.FromString(built_in).normalizer_spec.precompiled_charsmap
+    spaces = by_type["Metaspace"]
+    return {
+        "precompiled_charsmap": charsmap,
+        "add_dummy_prefix": spaces.get("add_prefix_space", True) and spaces.get("prepend_scheme") != "never",
+        "remove_extra_whitespaces": "WhitespaceSplit" in by_type or "Replace" in by_type,
+    }
+
+
+def _steps(tokenizer: Settings, part: str, key: str) -> list[Step]:
+    step = tokenizer.get(part, dict, {})
     return step[key] if step.get("type") == "Sequence" else [step] * bool(step)
 
 
-def _is_sentencepieces(step: dict[str, Any]) -> bool:
-    """Whether it is among those with which Transformers imitates SentencePiece."""
+def _rule(steps: list[Step]) -> tuple[str, ...]:
+    return tuple(step["type"] for step in steps if step["type"] in _NORMALIZING)
+
+
+def _imitates_sentencepiece(step: Step) -> bool:
     if step["type"] == "Replace":
         return step["pattern"] == {"Regex": " {2,}"} and step["content"] in (" ", _SPACE)
     if step["type"] == "Metaspace":
         return step["replacement"] == _SPACE
-    return step["type"] in ("Precompiled", "Strip", "WhitespaceSplit")
+    return step["type"] in (*_NORMALIZING, "Strip", "WhitespaceSplit")

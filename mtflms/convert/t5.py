@@ -96,7 +96,7 @@ class Model:
 
 def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
     model = Model.read(config)
-    vocabulary, files = _vocabulary(source, config, model.vocab_size)
+    vocabulary, files, warnings = _vocabulary(source, config, model.vocab_size)
     if vocabulary != SavedVocabulary():
         files[saved_vocabulary.FILE_NAME] = vocabulary.to_json()
     variables = list(weights(model))
@@ -110,7 +110,7 @@ def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
         unused=_UNUSED,
         files={"operative_config.gin": _gin_config(model), **files},
         commands=_commands(folder),
-        warnings=[drift] * is_exact_gelu,
+        warnings=warnings + [drift] * is_exact_gelu,
         zeros=dict(slot for weight in variables for slot in _adafactor_slots(weight)),
     )
 
@@ -119,23 +119,22 @@ def _is_mt5(config: Settings) -> bool:
     return config.get("model_type", str, "t5").strip().lower() == "mt5"
 
 
-def _vocabulary(source: Source, config: Settings, rows: int) -> tuple[SavedVocabulary, dict[str, bytes]]:
+def _vocabulary(source: Source, config: Settings, rows: int) -> tuple[SavedVocabulary, dict[str, bytes], list[str]]:
     tokenizer = source.optional_settings(TOKENIZER_FILE_NAME)
     if tokenizer.get("tokenizer_class", str, config.get("tokenizer_class", str, "")) == BYTE_TOKENIZER:
         if rows < BYTE_IDS:
             raise ConfigError(
                 f"{BYTE_TOKENIZER} has {BYTE_IDS} ids, but the model has room for {rows}.", "Mend its tokenizer_class."
             )
-        return SavedVocabulary(is_bytes=True, extra_ids=0), {}
-    path, content = pieces.of(source)
-    own = pieces.load(path, content)
+        return SavedVocabulary(is_bytes=True, extra_ids=0), {}, []
+    path, content, own, warnings = pieces.of(source, tokenizer)
     if len(own) > rows:
         raise ConfigError(
             f"{path} has {len(own):,} pieces, but the model has room for {rows:,}.",
             f"Use the {path.name} that the model was trained with.",
         )
     extra_ids = 0 if pieces.has_sentinels(own) else tokenizer.count("extra_ids", DEFAULT_EXTRA_IDS, 0, MAX_EXTRA_IDS)
-    return SavedVocabulary(extra_ids=min(extra_ids, rows - len(own))), {PIECES_FILE_NAME: content}
+    return SavedVocabulary(extra_ids=min(extra_ids, rows - len(own))), {PIECES_FILE_NAME: content}, warnings
 
 
 def weights(model: Model) -> Iterator[Weight]:

@@ -160,7 +160,12 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
         f"{path} is a {trainer.ModelType.Name(trainer.model_type).lower()} model, and Transformers' T5 tokenizer is "
         "made for unigram ones: it may split text otherwise. Tokenize with the sentencepiece package."
     )
-    return _Tokenizer(settings, path, is_mt5s, [splitting] * (trainer.model_type != trainer.UNIGRAM))
+    rare = (
+        f"{path} spells rare characters in bytes, and Transformers' T5 tokenizer does not: it reads them as <unk>, "
+        "and writes them like <0xC3><0xA9>. Tokenize with the sentencepiece package."
+    )
+    warnings = [splitting] * (trainer.model_type != trainer.UNIGRAM) + [rare] * trainer.byte_fallback
+    return _Tokenizer(settings, path, is_mt5s, warnings)
 
 
 def _bound_extra_ids(folder: Path, config: GinValues) -> int:

@@ -208,6 +208,14 @@ def test_a_model_that_has_lost_its_softmax_is_not_taken_for_a_tied_one(tmp_path,
     assert "no variable decoder/logits/kernel" in refusal(tmp_path, capsys)
 
 
+@pytest.mark.parametrize("has_bytes", [False, True])
+def test_a_vocabulary_that_falls_back_on_bytes_is_warned_of(tmp_path, capsys, has_bytes):
+    convert(tmp_path, tiny.T5 | {"vocab_size": 400})
+    (tmp_path / "ours/spiece.model").write_bytes(tiny.sentencepiece_model(model_type="unigram", has_bytes=has_bytes))
+    export(tmp_path)
+    assert ("spells rare characters in bytes" in capsys.readouterr().err) == has_bytes
+
+
 def test_wrong_paths_and_flags_and_damaged_files_are_refused(tmp_path, capsys):
     convert(tmp_path, tiny.T5)
     for model, flags, expected in (

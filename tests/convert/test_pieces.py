@@ -12,12 +12,13 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from mtflms import saved_vocabulary
 from mtflms.cli.main import main
 from mtflms.convert import pieces
-from mtflms.convert.source import Source
+from mtflms.convert.source import Settings, Source
 from mtflms.errors import ConfigError
 from tests.convert import tiny
 
 SPACE = "\u2581"
 METASPACE = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "always"}
+FIRST = [["<pad>", 0], ["</s>", 0], ["<unk>", 0]]
 MODELS = {"T5": {}, "mT5": {"has_sentinels": True, "has_bytes": True}}
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -29,13 +30,25 @@ def as_tokenizer(content, extra_ids=0):
     return {
         "normalizer": {"type": "Precompiled", "precompiled_charsmap": charsmap},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, METASPACE]},
-        "model": {"type": "Unigram", "unk_id": 2, "vocab": [[p.piece, p.score] for p in model.pieces] + sentinels},
+        "model": {
+            "type": "Unigram",
+            "byte_fallback": model.trainer_spec.byte_fallback,
+            "vocab": [[own.piece, own.score] for own in model.pieces] + sentinels,
+        },
     }
 
 
-def loaded(folder, tokenizer):
+def read(folder, tokenizer, **config):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return pieces.load(*pieces.of(Source(str(folder))))
+    return pieces.of(Source(str(folder)), Settings(config, "tokenizer_config.json"))
+
+
+def loaded(folder, tokenizer):
+    return read(folder, tokenizer).processor
+
+
+def sequence(*types):
+    return {"normalizer": {"type": "Sequence", "normalizers": [{"type": own} for own in types]}}
 
 
 @pytest.fixture(scope="module")
@@ -79,16 +92,55 @@ def test_a_tokenizer_that_adds_no_space_gets_none(tmp_path, tokenizer, setting):
     assert "".join(own.encode("the fox", out_type=str)) == f"the{SPACE}fox"
 
 
+def test_extra_spaces_stay_where_the_tokenizer_keeps_them(tmp_path, tokenizer):
+    own = loaded(tmp_path, tokenizer | {"pre_tokenizer": METASPACE})
+    assert own.decode(own.encode("the  fox")) == "the  fox"
+
+
+def test_normalizers_that_sentencepiece_has_built_in_are_taken(tmp_path, tokenizer):
+    found = read(tmp_path, tokenizer | sequence("Nmt", "NFKC"))
+    assert (found.processor.encode("the\t\uff46ox"), found.warnings) == (found.processor.encode("the fox"), [])
+
+
+@pytest.mark.parametrize("types", [(), ("NFKC",)])
+def test_a_vocabulary_that_reads_no_tab_as_a_space_gets_a_warning(tmp_path, tokenizer, types):
+    (warning,) = read(tmp_path, tokenizer | sequence(*types)).warnings
+    assert "reads a tab or a line break as a space" in warning
+
+
+def test_bytes_are_fallen_back_on_only_if_the_tokenizer_does(tmp_path):
+    own = as_tokenizer(tiny.sentencepiece_model(model_type="unigram", **MODELS["mT5"]))
+    own["model"]["byte_fallback"] = False
+    assert loaded(tmp_path, own).encode("\u00e9")[-1] == 2
+
+
+def test_sentinels_among_the_pieces_take_the_space_before_them(tmp_path, tokenizer):
+    vocab = [*FIRST, ["<extra_id_0>", 0], *tokenizer["model"]["vocab"][3:]]
+    own = loaded(tmp_path, tokenizer | {"model": {"vocab": vocab}})
+    assert own.encode("the <extra_id_0> fox") == [*own.encode("the"), 3, *own.encode("fox")]
+
+
+@pytest.mark.parametrize("has_pieces", [False, True])
+def test_added_tokens_are_named(tmp_path, tokenizer, has_pieces):
+    added = [{"content": token} for token in ("<pad>", "<unk>", "<extra_id_0>", "x", "{", "<hl>")]
+    if has_pieces:
+        (tmp_path / "spiece.model").write_bytes(tiny.sentencepiece_model(model_type="unigram"))
+    config = {"added_tokens_decoder": dict(enumerate(added * has_pieces))}
+    (warning,) = read(tmp_path, tokenizer | {"added_tokens": added}, **config).warnings
+    assert "in Transformers: '{', '<hl>'. " in warning
+
+
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "Lowercase"}]}}, "has Lowercase, which"),
+        (sequence("Lowercase"), "has Lowercase, which"),
+        (sequence("NFKC", "Precompiled"), "has NFKC then Precompiled, which"),
         ({"normalizer": {"type": "Replace", "pattern": {"String": "a"}, "content": "b"}}, "has Replace, which"),
         ({"pre_tokenizer": None}, "has no Metaspace"),
         ({"model": {"type": "BPE"}}, "has a BPE model"),
-        ({"model": {"unk_id": 0}}, "unk_id other than 2"),
-        ({"model": {"unk_id": 2, "vocab": [["a", 0]] * 5}}, "not a SentencePiece model"),
-        ({"model": {"unk_id": 2, "vocab": []}}, "does not hold a T5's tokenizer"),
+        ({"model": {"vocab": [FIRST[1], FIRST[0], FIRST[2]]}}, "other first tokens than <pad>, </s>, <unk>"),
+        ({"model": {"vocab": FIRST + [["a", -1]] * 2}}, "not a SentencePiece model"),
+        ({"model": {"vocab": [*FIRST, "a"]}}, "does not hold a T5's tokenizer"),
     ],
 )
 def test_what_sentencepiece_cannot_do_is_named(tmp_path, tokenizer, change, expected):
@@ -97,7 +149,7 @@ def test_what_sentencepiece_cannot_do_is_named(tmp_path, tokenizer, change, expe
 
 
 def test_any_file_is_read_or_refused(tmp_path, tokenizer):
-    keys = st.sampled_from(["type", "vocab", "unk_id", "normalizers", "pretokenizers", "precompiled_charsmap"])
+    keys = st.sampled_from(["type", "vocab", "byte_fallback", "normalizers", "pretokenizers", "precompiled_charsmap"])
     leaves = st.none() | st.integers() | st.floats() | st.sampled_from(["Sequence", "Precompiled", "", "\ud800", 2])
     values = st.recursive(
         leaves, lambda inner: st.lists(inner, max_size=4) | st.dictionaries(keys, inner), max_leaves=9
