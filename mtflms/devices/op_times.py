@@ -11,7 +11,7 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from mtflms.graph.read.calls import MOST_VALUES, Call, Input
 from mtflms.planner.costs import Cost, Roofline
 
 _RUNS = 3  # After one in which kernels are compiled and tune themselves.
-_AMPLE_SECONDS = 5.0  # Kernels that take so long are not run again: a moment's disturbance hardly shows in them.
+_AMPLE_SECONDS = 5.0  # If the warm-up and the next run each take so long, that run is the only one.
 _LONG_ENOUGH_SECONDS = 1.5e-3  # For an op's repeats, against the 0.1 ms by which the end of a copy is noticed late.
 _FEWEST_REPEATS, _MOST_REPEATS = 5, 20
 _SLIGHT = 0.1  # A kernel of this share of its launch needs no more than the fewest.
@@ -94,10 +94,7 @@ def _measure(
                 if row := chain.add(call, repeats if roofline.overlaps else 1):
                     rows[name] = row
         tiny = chain.add_tiny()
-        _traced(own, chain.last)
-        runs, end = list[dict[str, NodeExecStats]](), time.perf_counter() + _AMPLE_SECONDS
-        while len(runs) < _RUNS and not (runs and time.perf_counter() > end):
-            runs.append(_traced(own, chain.last))
+        runs = list(_warm_runs(own, chain.last))
     tracing = max(0.0, statistics.median(_launch(run, tiny) for run in runs) - roofline.launch_seconds)
     costs = {}
     for name, row in rows.items():
@@ -170,6 +167,17 @@ class _Chain:
                 made = tf.fill(own.shape, np.array(not is_index).astype(own.dtype.as_numpy_dtype))
         self.last = made.op
         return made
+
+
+def _warm_runs(session: tf.Session, op: tf.Operation) -> Iterator[dict[str, NodeExecStats]]:
+    least_seconds = math.inf
+    for number in range(1 + _RUNS):
+        start, run = time.perf_counter(), _traced(session, op)
+        least_seconds = min(least_seconds, time.perf_counter() - start)
+        if number:
+            yield run
+            if least_seconds > _AMPLE_SECONDS:
+                return
 
 
 def _traced(session: tf.Session, op: tf.Operation) -> dict[str, NodeExecStats]:

@@ -64,7 +64,8 @@ def for_a_step(
         found = plain_costs()
         if session is None or session.target:  # Ops are timed by a trace of this process's own executor.
             return found
-        if smaller.largest_op_bytes(form.program) > max(planning.budget_bytes(card, swap) for card in used):
+        most_bytes = max(planning.budget_bytes(card, swap) for card in used)
+        if not afresh and smaller.largest_op_bytes(form.program) > most_bytes:
             return found  # It is about to be refused, and no time changes that.
         room_bytes = free_bytes() // (2 if any(map(unsplit_bytes, cards)) else 1)  # A tensor may get twice its size.
         with ranks.in_turn():

@@ -1,5 +1,6 @@
 """The names of kernels' calls, their timing on a card, and the temporaries of a real card's kernels."""
 
+import contextlib
 import dataclasses
 import functools
 from pathlib import Path
@@ -10,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import config as determinism
 
 from benchmarks import card_steps
-from mtflms import softgpu
+from mtflms import DoesNotFitError, SwapConfig, softgpu
 from mtflms.devices import calibration, cards, op_times, step_costs
 from mtflms.graph.nodes import Node
 from mtflms.graph.read.op_costs import Operand, work_of
@@ -122,6 +123,34 @@ def cached():
 
 def test_times_are_kept_unless_the_card_was_busy_then_or_they_are_asked_for_afresh(cached):
     assert cached == [4.0, 4.0, 4.0, 1.0, 9.0, 1e300, 9.0]
+
+
+@child.cases(("brief", "long"))
+def traced_runs(kernels):
+    with (
+        mock.patch.object(op_times, "_AMPLE_SECONDS", 1e9 if kernels == "brief" else -1),
+        mock.patch.object(op_times, "_traced", wraps=op_times._traced) as traced,
+    ):
+        return kernels, len(timed(read(lambda given: [tf.exp(given())])).timed), traced.call_count
+
+
+def test_kernels_that_take_long_are_timed_once_after_their_warm_up(traced_runs):
+    assert traced_runs in (["brief", 1, 4], ["long", 1, 2])
+
+
+@child.cases(("1MiB", "16MiB"))
+def refused(budget):
+    with (
+        mock.patch.object(op_times, "measure", wraps=op_times.measure) as measure,
+        contextlib.suppress(DoesNotFitError),
+    ):
+        models.train(models.mlp, SwapConfig(budget))
+        return budget, "trained", measure.called
+    return budget, "refused", measure.called
+
+
+def test_a_step_with_an_op_that_cannot_fit_is_refused_without_timing_any(refused):
+    assert refused in (["1MiB", "refused", False], ["16MiB", "trained", True])
 
 
 def operand(*shape, size=4):
