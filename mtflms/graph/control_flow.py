@@ -123,9 +123,9 @@ class Conditions:
     def of_tensor(self, tensor: str) -> Condition:
         node = self._nodes[producer(tensor)]
         own = self._of.get(node.name, _ALWAYS)
-        return own | {(self._decider(node), port(tensor))} if node.op in SWITCHES else own
+        return own | {(self.decider(node), port(tensor))} if node.op in SWITCHES else own
 
-    def _decider(self, switch: Node) -> str:
+    def decider(self, switch: Node) -> str:
         decider = behind(self._nodes, switch.inputs[1], "Identity", *SWITCHES)
         self._ways[decider] = switch.attrs["num_outs"].i or 2
         return decider
@@ -146,5 +146,5 @@ class Conditions:
         own = _ALWAYS.union(*map(self.of_tensor, node.inputs), *map(self.of_node, node.after))
         if node.op in EXITS:
             switch = self._nodes[producer(behind(self._nodes, node.inputs[0], "Identity"))]
-            return own - {(self._decider(switch), 0)} if switch.op in SWITCHES else own
+            return own - {(self.decider(switch), 0)} if switch.op in SWITCHES else own
         return own

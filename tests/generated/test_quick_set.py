@@ -15,6 +15,7 @@ FOUND_FAULTS = [
     (39, "keras"),  # A label's gradient is added to a copy of the logits'.
     (102, "session"),  # The host does an update in a branch.
     (200, "rewrite"),  # Grappler folds an update whose ref a branch takes.
+    (288, "function"),  # The smallest tensor under a branch's condition is in its gradient.
 ]
 RUNS = [*fuzz.runs_of(SEEDS, count=2), *FOUND_FAULTS]
 

@@ -219,9 +219,32 @@ def _dropout_at_an_odd_length():
     return tf.nn.dropout(tf.nn.softmax(tf.matmul(x, x, transpose_b=True)), rate=0.5, seed=1) @ x
 
 
+def _a_bias_by_distance_in_a_loop():
+    table = _given(32, 2)
+
+    def body(n, total):
+        buckets = tf.minimum(tf.abs(_grid(256)) + tf.constant(0), 31)
+        return n + 1, tf.tanh(total + tf.einsum("qkb,bh->qkh", tf.one_hot(buckets, 32), table))
+
+    return tf.while_loop(lambda n, _: n < 2, body, (0, tf.zeros([256, 256, 2])))[1]
+
+
+def test_a_constant_that_grappler_folds_away_in_a_loop_keeps_no_grid_on_the_host():
+    with models.behaviour(1), tf.Graph().as_default() as graph:
+        result = _a_bias_by_distance_in_a_loop()
+    forms = forms_of(graph, [result], [])
+
+    def grids(form):
+        tensors = (own.tensors[t] for own, op, _ in form.program.all_ops() for t in op.outputs)
+        return [own.name for own in tensors if own.dtype == "int32" and math.prod(own.shape) >= 256 * 256]
+
+    assert grids(forms.stock) and not grids(forms.whole)
+
+
 @pytest.mark.parametrize(
     "build",
     [
+        _a_bias_by_distance_in_a_loop,
         _dropout_at_an_odd_length,
         _masks_in_branches,
         _a_bias_from_another_loop,

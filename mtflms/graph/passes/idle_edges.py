@@ -1,7 +1,8 @@
 """Takes out the control edges from plain arithmetic that order no effect. They keep other passes from changing it.
 
-Grappler leaves one where it has worked out a tensor's shape. And `minimize` has each gradient wait for its siblings,
-lest an update overtake one. A plan sees to that itself, so a step without them needs one. See Note [Updates in place].
+Grappler leaves one where it has worked out a tensor's shape, or has folded a constant away inside a loop or a branch.
+And `minimize` has each gradient wait for its siblings, lest an update overtake one. A plan sees to that itself, so a
+step without them needs one. See Note [Updates in place].
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from mtflms.graph.control_flow import Condition, masks_behind
 from mtflms.graph.draft import LEAST_ELEMENTS, Draft, Shaped
 from mtflms.graph.nodes import SCOPE, Node, producer
-from mtflms.graph.op_types import BATCH_SOURCES, GIVERS, VARIABLES, is_pure
+from mtflms.graph.op_types import BATCH_SOURCES, GIVERS, SWITCHES, VARIABLES, is_pure
 from mtflms.graph.step import Step
 
 # When these run makes no difference to any other op.
@@ -22,6 +23,18 @@ def without(draft: Draft) -> Shaped:
     def is_large(node: Node) -> bool:
         return draft.may_change(node) and max(map(draft.elements, (*node.inputs, node.output()))) >= LEAST_ELEMENTS
 
+    def condition_of_inputs(node: Node) -> Condition:
+        return frozenset[tuple[str, int]]().union(*map(step.conditions.of_tensor, node.inputs))
+
+    def may_be_idle(node: Node, awaited: Node) -> bool:
+        """An edge from a constant or a pivot is only there to give a condition, which the inputs may give too."""
+        gives_a_condition = awaited.op == "Const" or (
+            awaited.op == "Identity" and draft.maker(awaited.inputs[0]).op in SWITCHES
+        )
+        return is_large(awaited) or (
+            gives_a_condition and is_large(node) and step.conditions.of_node(awaited.name) <= condition_of_inputs(node)
+        )
+
     waiting = (
         node
         for node in step.running.values()
@@ -30,7 +43,7 @@ def without(draft: Draft) -> Shaped:
     ties = {
         node.name: own
         for node in waiting
-        if (own := [name for name in node.after if step.readers[name] and is_large(step.nodes[name])])
+        if (own := [name for name in node.after if step.readers[name] and may_be_idle(node, step.nodes[name])])
     }
     if not ties:
         return draft.shaped
@@ -40,11 +53,11 @@ def without(draft: Draft) -> Shaped:
     anchors: dict[tuple[object, Condition], tuple[str, ...]] = {(None, frozenset()): ()}
     nodes = dict(step.nodes)
     for name, node in step.running.items():
-        own_effects, own_condition = 0, frozenset[tuple[str, int]]().union(*map(conditions.of_tensor, node.inputs))
+        own_effects = 0
         for tensor in node.inputs if name in ties else ():
             own_effects |= effects[producer(tensor)]
         for other in (other for other in ties.get(name, ()) if not effects[other] & ~own_effects):
-            is_implied = node.inputs and conditions.of_node(other) <= own_condition
+            is_implied = node.inputs and conditions.of_node(other) <= condition_of_inputs(node)
             instead = () if is_implied else anchors.get((loop_of.get(other), conditions.of_node(other)))
             if instead is not None:
                 after = tuple(own for own in nodes[name].after if own != other)
