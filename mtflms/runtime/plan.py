@@ -218,6 +218,18 @@ class Plan:
         return sum(device.unswapped_peak_bytes or 0 for device in self.report.value.devices)
 
     @functools.cached_property
+    def peak_share(self) -> float:
+        """Of the budget, on the fullest card."""
+        devices = self.report.value.devices
+        return max(((own.predicted_peak_bytes or 0) / (own.budget_bytes or 1) for own in devices), default=0)
+
+    @functools.cached_property
+    def constant_share(self) -> float:
+        """Likewise."""
+        budgets = self.hardware.budgets(self.swap)
+        return max((self.read.program.constant_bytes(card) / own for card, own in budgets.items()), default=0)
+
+    @functools.cached_property
     def draws_or_waits_for_ranks(self) -> bool:
         step = self.read.context.step
         return bool(seeded.counters_of(step)) or any(

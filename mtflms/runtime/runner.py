@@ -159,13 +159,22 @@ class Runner:
             with collector_paused():
                 plan = alike[-1] if serving.prove_for(alike[-1], seen) else None
         if plan is None:
+            self._clear_the_card_for(None)
             facts = (truths, seen, run.on_host, run.is_compiled, run.prepared, dict(self._measured))
             plan = make_plan(
                 Question(self._job, run.step, self._preparation, self._session, *facts, may_copy=bool(self._install))
             )
             self._meters[plan] = measuring.start(plan, self._session)
         self._plans = [*(own for own in self._plans if own is not plan), plan]
+        self._clear_the_card_for(plan)
         return plan
+
+    def _clear_the_card_for(self, plan: Plan | None) -> None:
+        """Other plans' executors hold their constants on the card. Those that ran last stay, if there is room."""
+        spare_share = max(MARGIN_SHARE / 2, 1 - 2 * plan.peak_share if plan else 0)
+        for other in [own for own in reversed(self._plans) if own is not plan and own in self._installed]:
+            if (spare_share := spare_share - other.constant_share) < 0:
+                del self._installed[other]
 
     def _with_room(self, plan: Plan) -> Plan:
         """The plan itself, or another for the same step if the cards have less room now, or much more."""

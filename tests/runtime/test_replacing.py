@@ -110,3 +110,35 @@ def test_a_plan_serves_each_shape_for_which_its_proof_holds(many_shapes):
     planned, peaks = many_shapes
     assert planned == [0, 10]
     assert max(peaks) <= 12 << 20
+
+
+@child.cases(("12MiB", "200MiB"))
+def taking_turns(budget):
+    """Two plans, each with 4 MiB of constants. The second also returns a large tensor."""
+
+    def train():
+        gc.collect()
+        with tf.Graph().as_default():
+            table = tf.constant(np.random.default_rng(0).normal(size=(4, models.BATCH, models.WIDTH)), tf.float32)
+            loss, outputs = models.network(models.next_points(), middle=lambda x: x + table[tf.argmax(x[0, :4])])
+            fetches = itertools.cycle(
+                [[update := models.minimize(loss), loss], [update, loss, tf.tile(outputs, [1, 8])]]
+            )
+            with tf.Session(config=models.on_cards("0")) as session:
+                session.run(tf.global_variables_initializer())
+                softgpu.reset()
+                losses = [float(session.run(next(fetches))[1]) for _ in range(6)]
+                return losses, softgpu.stats().peak_bytes, softgpu.stats().bytes_in_use
+
+    mtflms.enable(mtflms.SwapConfig(enabled=False))
+    stock, planned = train()[0], []
+    mtflms.enable(mtflms.SwapConfig(budget))
+    with PROCESS.announcing_to(planned.append):
+        return budget, stock, *train(), len(planned)
+
+
+def test_another_plans_constants_stay_on_the_card_only_if_the_budget_has_room(taking_turns):
+    budget, stock, losses, peak_bytes, held_bytes, plans = taking_turns
+    assert (losses, plans) == (pytest.approx(stock, rel=1e-4), 2)
+    assert peak_bytes <= int(budget.removesuffix("MiB")) << 20
+    assert held_bytes >> 22 == {"12MiB": 1, "200MiB": 2}[budget]
