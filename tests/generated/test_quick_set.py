@@ -16,6 +16,7 @@ FOUND_FAULTS = [
     (102, "session"),  # The host does an update in a branch.
     (200, "rewrite"),  # Grappler folds an update whose ref a branch takes.
     (288, "function"),  # The smallest tensor under a branch's condition is in its gradient.
+    (488, "function"),  # A call that has to run returns all that its gradient needs.
 ]
 RUNS = [*fuzz.runs_of(SEEDS, count=2), *FOUND_FAULTS]
 

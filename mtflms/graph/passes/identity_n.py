@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.nodes import SCOPE, Node, identity, rewired
+from mtflms.graph.nodes import SCOPE, Node, identity, producer, rewired
 from mtflms.graph.op_types import is_pure
 from mtflms.graph.step import Step
 
 
 def split(step: Step) -> Step:
-    fetched = set(step.fetched)
+    returned = set(map(producer, (*step.results, *step.extras)))
     nodes, instead = dict(step.nodes), dict[str, str]()
     for node in step.nodes.values():
-        if node.op != "IdentityN" or node.name in fetched:
+        if node.op != "IdentityN" or node.name in returned:
             continue
         if len(set(map(step.conditions.of_tensor, node.inputs))) > 1:
             continue
