@@ -17,6 +17,7 @@ FOUND_FAULTS = [
     (200, "rewrite"),  # Grappler folds an update whose ref a branch takes.
     (288, "function"),  # The smallest tensor under a branch's condition is in its gradient.
     (488, "function"),  # A call that has to run returns all that its gradient needs.
+    (863, "function"),  # The host does an update in a switch_case.
 ]
 RUNS = [*fuzz.runs_of(SEEDS, count=2), *FOUND_FAULTS]
 

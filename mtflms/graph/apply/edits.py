@@ -20,7 +20,7 @@ from mtflms.graph.apply.loop_ends import wait_for_bodies
 from mtflms.graph.apply.state import move_state
 from mtflms.graph.control_flow import Conditions
 from mtflms.graph.nodes import SCOPE, Node, constant, identity, producer, pruned
-from mtflms.graph.op_types import ENTERS, TAKES_ROOM, TO_CARD, TO_HOST
+from mtflms.graph.op_types import ENTERS, SWITCHES, TAKES_ROOM, TO_CARD, TO_HOST
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.reader import Reading, Site
 from mtflms.graph.step import Step
@@ -65,7 +65,7 @@ def apply(step: Step, reading: Reading, edits: Edits, streamed: Streamed | None)
 
 def _keep_switches_on_host(editor: Editor) -> None:
     """TensorFlow moves a Switch to the device of its input, and that of a copy to the host is the card."""
-    for node in [node for node in editor.nodes.values() if node.op == "Switch" and node.device == host_of(node.device)]:
+    for node in [node for node in editor.nodes.values() if node.op in SWITCHES and node.device == host_of(node.device)]:
         if editor.nodes[producer(node.inputs[0])].op == TO_HOST:
             held = editor.add(identity(f"on_host/{node.name}", node.inputs[0], node.dtype(), node.device))
             editor.set_input(node.name, 0, held.output())
