@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from mtflms import softgpu
+from mtflms.graph.read.convolutions import level_3_cache_bytes
+from mtflms.units import MIB
 
 STEPS = 2
 RATE = 1e-3
@@ -38,7 +40,9 @@ def unet(keras: Any) -> tuple[Any, tuple[int, ...]]:
     x = block(x, 32)
     for channels in (16, 8, 4):
         x = block(layers.Concatenate()([layers.Conv3DTranspose(channels, 2, 2)(x), skips.pop()]), channels)
-    return keras.Model(volumes, layers.Conv3D(2, 1, activation="softmax")(x)), (48, 32, 32, 32)
+    # A software card's workspace is the size of this cache at any batch, and must not be most of the step.
+    batch = max(4, level_3_cache_bytes() // MIB)
+    return keras.Model(volumes, layers.Conv3D(2, 1, activation="softmax")(x)), (batch, 32, 32, 32)
 
 
 def in_a_session(tf: Any, model: Any, batch: Any, weights: list[Any], interface: str) -> list[float]:
