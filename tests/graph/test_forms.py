@@ -36,8 +36,8 @@ class Case(NamedTuple):
     stock: list
 
 
-def forms_of(graph, results, feeds, swap=None, known=None):
-    preparation = Preparation([CARD], tf.ConfigProto(), "draws", shares_ops=False)
+def forms_of(graph, results, feeds, swap=None, known=None, config=None):
+    preparation = Preparation([CARD], config or tf.ConfigProto(), "draws", shares_ops=False)
     step = preparation.for_a_plan(SessionGraph(graph, preparation.names).capture([], results, feeds), {})
     return Forms(reading.read(step, known or {}, [CARD], swap or SwapConfig(), Limits()), may_slice=True)
 
@@ -220,10 +220,13 @@ def _dropout_at_an_odd_length():
 
 
 def _a_bias_by_distance_in_a_loop():
-    table = _given(32, 2)
+    table, positions = _given(32, 2), np.arange(256, dtype=np.int32)
 
     def body(n, total):
-        buckets = tf.minimum(tf.abs(_grid(256)) + tf.constant(0), 31)
+        distances = tf.abs(tf.constant(positions[:, None]) - tf.constant(positions[None, :]))
+        with tf.control_dependencies([zero := tf.constant(0)]):  # As Grappler leaves `distances + 0`.
+            distances = tf.raw_ops.Snapshot(input=distances)
+        buckets = tf.minimum(tf.maximum(distances, zero), 31)
         return n + 1, tf.tanh(total + tf.einsum("qkb,bh->qkh", tf.one_hot(buckets, 32), table))
 
     return tf.while_loop(lambda n, _: n < 2, body, (0, tf.zeros([256, 256, 2])))[1]
@@ -232,7 +235,7 @@ def _a_bias_by_distance_in_a_loop():
 def test_a_constant_that_grappler_folds_away_in_a_loop_keeps_no_grid_on_the_host():
     with models.behaviour(1), tf.Graph().as_default() as graph:
         result = _a_bias_by_distance_in_a_loop()
-    forms = forms_of(graph, [result], [])
+    forms = forms_of(graph, [result], [], config=AS_IT_IS)
 
     def grids(form):
         tensors = (own.tensors[t] for own, op, _ in form.program.all_ops() for t in op.outputs)
