@@ -100,17 +100,18 @@ def _rebuilt(path: Path, model: dict[str, Any], steps: list[Step]) -> ModelProto
     spec.pad_id, spec.eos_id, spec.unk_id, spec.bos_id = 0, 1, 2, -1
     spec.vocab_size, spec.byte_fallback = len(scores), model.get("byte_fallback", False)
     for piece, score in scores:
-        # The file keeps no types. Only a piece that training did not find has a score of 0.
-        kind = (
-            _TYPE.BYTE
-            if spec.byte_fallback and _BYTE.fullmatch(piece)
-            else _TYPE.NORMAL
-            if score
-            else _TYPE.USER_DEFINED
-        )
         word = _SPACE + piece if _SENTINEL.fullmatch(piece) else piece
-        proto.pieces.add(piece=word, score=score, type=_FIRST.get(piece, kind))
+        proto.pieces.add(piece=word, score=score, type=_type_of(piece, score, spec.byte_fallback))
     return proto
+
+
+def _type_of(piece: str, score: float, has_bytes: bool) -> int:
+    """The file keeps no types. Only a piece that training did not find has a score of 0."""
+    if piece in _FIRST:
+        return _FIRST[piece]
+    if has_bytes and _BYTE.fullmatch(piece):
+        return _TYPE.BYTE
+    return _TYPE.NORMAL if score else _TYPE.USER_DEFINED
 
 
 def _foreign(model: dict[str, Any], steps: list[Step]) -> Iterator[str]:

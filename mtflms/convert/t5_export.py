@@ -29,6 +29,7 @@ _NEVER_READ = "decoder/block_000/layer_001/EncDecAttention/relative_attention_bi
 class _Tokenizer:
     settings: dict[str, object]
     pieces: Path | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
     is_mt5s: bool = False
     warnings: list[str] = field(default_factory=list)
 
@@ -60,7 +61,7 @@ def recipe(saved: SavedCheckpoint, given: Given) -> ExportRecipe:
             "generation_config.json": dict(_TOKEN_IDS),
             TOKENIZER_FILE_NAME: tokenizer.settings,
         },
-        files={PIECES_FILE_NAME: read_bytes(tokenizer.pieces, MAX_TEXT_BYTES)} if tokenizer.pieces else {},
+        files=tokenizer.files,
         auto_class="AutoModelForSeq2SeqLM",
         made_from=[path, *filter(None, [tokenizer.pieces])],
         warnings=tokenizer.warnings,
@@ -143,7 +144,8 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
             f"There is no vocabulary at {path}.",
             "Name the model's SentencePiece file with --vocab FILE. For a byte-level model: --vocab bytes",
         )
-    own = pieces.load(path, read_bytes(path, MAX_TEXT_BYTES))
+    content = read_bytes(path, MAX_TEXT_BYTES)
+    own = pieces.load(path, content)
     _check_room(str(path), len(own), rows)
     if (ids := (own.pad_id(), own.eos_id(), own.unk_id())) != (0, 1, 2):
         raise ConfigError(
@@ -155,7 +157,7 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
     settings: dict[str, object] = {name: own.id_to_piece(number) for number, name in enumerate(_SPECIAL_TOKENS)}
     settings["model_max_length"] = _longest(config)
     settings |= {"tokenizer_class": "T5Tokenizer", "extra_ids": 0 if is_mt5s else min(extra_ids, rows - len(own))}
-    trainer = ModelProto.FromString(own.serialized_model_proto()).trainer_spec
+    trainer = ModelProto.FromString(content).trainer_spec
     splitting = (
         f"{path} is a {trainer.ModelType.Name(trainer.model_type).lower()} model, and Transformers' T5 tokenizer is "
         "made for unigram ones: it may split text otherwise. Tokenize with the sentencepiece package."
@@ -165,7 +167,7 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
         "and writes them like <0xC3><0xA9>. Tokenize with the sentencepiece package."
     )
     warnings = [splitting] * (trainer.model_type != trainer.UNIGRAM) + [rare] * trainer.byte_fallback
-    return _Tokenizer(settings, path, is_mt5s, warnings)
+    return _Tokenizer(settings, path, {PIECES_FILE_NAME: content}, is_mt5s, warnings)
 
 
 def _bound_extra_ids(folder: Path, config: GinValues) -> int:

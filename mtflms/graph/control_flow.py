@@ -122,7 +122,7 @@ class Conditions:
 
     def of_tensor(self, tensor: str) -> Condition:
         node = self._nodes[producer(tensor)]
-        own = self._of.get(node.name, _ALWAYS)
+        own = self.of_node(node.name)
         return own | {(self.decider(node), port(tensor))} if node.op in SWITCHES else own
 
     def decider(self, switch: Node) -> str:
