@@ -8,14 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mtflms.convert.recipe import MAX_LAYERS, TOKENIZER_FILE_NAME, Recipe, Shape, Weight
+from mtflms.convert import added_tokens
+from mtflms.convert.recipe import MAX_LAYERS, TOKENIZER_FILE_NAME, Recipe, Shape, Weight, some
 from mtflms.convert.source import MAX_TEXT_BYTES, Settings, Source
 from mtflms.errors import ConfigError
 from mtflms.files import read_text
+from mtflms.saved_vocabulary import AddedToken
 
 _CHECKPOINT = "bert_model.ckpt"
 _UNUSED = r"(bert\.)?embeddings\.(position|token_type)_ids|cls\.predictions\.decoder\.(weight|bias)"
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "tanh": "tanh"}
+_BUILT_IN = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 EPSILON = 1e-12
 
 
@@ -32,6 +35,20 @@ def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
         for name, value in fixed.items()
         if tokenizer.get(name, bool, value) != value
     ]
+    if added := added_to(tokens, source, tokenizer, model):
+        tokens += [token.content for token in added if token.id >= len(tokens)]
+        if odd := [
+            repr(own.content[:80]) for own in added if not re.fullmatch(r"\S(.*\S)?", own.content.replace("\r", "\n"))
+        ]:
+            raise ConfigError(
+                f"vocab.txt cannot hold added tokens with a line break, or a space at an end: {some(odd)}.",
+                "Rename them in the tokenizer's files, and in your text.",
+                code="unsupported_model",
+            )
+        warnings.append(
+            "Google's tokenizer finds an added token only at the start of a word, and never one with a space or "
+            f"punctuation, so some text will be split otherwise: {some([repr(token.content[:80]) for token in added])}."
+        )
     epsilon = config.fraction("layer_norm_eps", EPSILON)
     drift = f"layer_norm_eps is {epsilon}, and Google's BERT always uses {EPSILON}: outputs will differ a little."
     return Recipe(
@@ -42,7 +59,7 @@ def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
         files={
             "bert_config.json": json.dumps(model, indent=2) + "\n",
             "vocab.txt": "\n".join(tokens) + "\n",
-            TOKENIZER_FILE_NAME: json.dumps({"do_lower_case": uncased}) + "\n",  # vocab.txt does not say it.
+            TOKENIZER_FILE_NAME: json.dumps({"do_lower_case": uncased} | added_tokens.as_settings(added)) + "\n",
         },
         commands=_commands(folder, uncased, min(128, model["max_position_embeddings"])),
         warnings=warnings + [drift] * (epsilon != EPSILON),
@@ -85,6 +102,10 @@ def check_tokens(tokens: list[str], model: dict[str, Any], name: str) -> None:
             f"It needs [UNK], [CLS] and [SEP] among them, and the model has room for {model['vocab_size']:,}.",
             "Use the vocab.txt that the model was trained with.",
         )
+
+
+def added_to(tokens: list[str], source: Source, tokenizer: Settings, model: dict[str, Any]) -> tuple[AddedToken, ...]:
+    return added_tokens.of(source, tokenizer, tokens, model["vocab_size"], _BUILT_IN.__contains__)
 
 
 def looks_uncased(tokens: list[str]) -> bool:

@@ -9,10 +9,10 @@ from typing import Any
 
 from absl import flags
 
-from mtflms.convert import bert
+from mtflms.convert import added_tokens, bert
 from mtflms.convert.recipe import TOKENIZER_FILE_NAME, ExportRecipe, Given, Weight, some
 from mtflms.convert.saved import SavedCheckpoint
-from mtflms.convert.source import Settings
+from mtflms.convert.source import Settings, Source
 from mtflms.errors import ConfigError
 from mtflms.files import report_folder
 
@@ -54,7 +54,9 @@ def recipe(saved: SavedCheckpoint, given: Given) -> ExportRecipe:
     tokens = bert.read_tokens(tokens_path)
     bert.check_tokens(tokens, model, str(tokens_path))
     named = training.do_lower_case if given.is_lowercase is None else given.is_lowercase
-    is_lowercase = _is_uncased(tokens_path, tokens) if named is None else named
+    beside = Source(str(tokens_path.parent))
+    kept = beside.optional_settings(TOKENIZER_FILE_NAME)
+    is_lowercase = kept.get("do_lower_case", bool, bert.looks_uncased(tokens)) if named is None else named
     body = list(bert.weights(model))
     architecture, weights = _with_head(saved, body, model["hidden_size"])
     strays = sorted(set(saved.shapes) - {weight.name for weight in (*body, *weights)})
@@ -69,6 +71,7 @@ def recipe(saved: SavedCheckpoint, given: Given) -> ExportRecipe:
     if architecture == "BertForSequenceClassification":
         config |= _labels(weights[-1].shape[0], training.task_name)
     tokenizer = {"tokenizer_class": "BertTokenizer", "do_lower_case": is_lowercase}
+    tokenizer |= added_tokens.as_settings(bert.added_to(tokens, beside, kept, model))
     return ExportRecipe(
         title=f"{architecture}, {model['num_hidden_layers']} layers, {'uncased' if is_lowercase else 'cased'}",
         weights=weights,
@@ -91,11 +94,6 @@ def _find(given: str | Path | None, beside: Path, trained_with: str | None, flag
             return path
     also = f", and {trained_with}, which it was trained with, is not found from here" if trained_with else ""
     raise ConfigError(f"{beside.parent} has no {beside.name}{also}.", f"Name the model's with {flag} FILE.")
-
-
-def _is_uncased(path: Path, tokens: list[str]) -> bool:
-    beside, guess = path.with_name(TOKENIZER_FILE_NAME), bert.looks_uncased(tokens)
-    return Settings.read(beside).get("do_lower_case", bool, guess) if beside.is_file() else guess
 
 
 def _read_config(config: Settings) -> dict[str, Any]:

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from mtflms.convert.recipe import some
+from mtflms import saved_vocabulary
 from mtflms.convert.source import MAX_TEXT_BYTES, Settings, Source
 from mtflms.errors import ConfigError
 from mtflms.files import read_bytes
-from mtflms.saved_vocabulary import PIECES_FILE_NAME
+from mtflms.saved_vocabulary import PIECES_FILE_NAME, SENTINEL, SPACE
 
 _FIX = f"Put the model's {PIECES_FILE_NAME} into a folder with it. Without one, Mesh TF cannot read text as it does."
 _TYPE = ModelProto.SentencePiece
 _FIRST = {"<pad>": _TYPE.CONTROL, "</s>": _TYPE.CONTROL, "<unk>": _TYPE.UNKNOWN}
-_BYTE, _SENTINEL = re.compile(r"<0x[0-9A-F]{2}>"), re.compile(r"<extra_id_\d+>")
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _NORMALIZING = ("Precompiled", "Nmt", "NFKC")
 _RULES = {("NFKC",): "nfkc", ("Nmt", "NFKC"): "nmt_nfkc"}
 
@@ -37,53 +36,32 @@ class Pieces(NamedTuple):
     warnings: list[str]
 
 
-def of(source: Source, tokenizer_config: Settings) -> Pieces:
+def of(source: Source) -> Pieces:
     if (path := source.find(PIECES_FILE_NAME, "tokenizer.json")) is None:
         raise ConfigError(f"{source.name} has no {PIECES_FILE_NAME}, and no tokenizer.json.", _FIX)
-    added = list(tokenizer_config.get("added_tokens_decoder", dict, {}).values())
-    steps: list[Step] = []
     if path.suffix != ".json":
         content = read_bytes(path, MAX_TEXT_BYTES)
-    else:
-        tokenizer = Settings.read(path)
-        added += tokenizer.get("added_tokens", list, [])
-        try:
-            steps = [
-                *_steps(tokenizer, "normalizer", "normalizers"),
-                *_steps(tokenizer, "pre_tokenizer", "pretokenizers"),
-            ]
-            content = _rebuilt(path, tokenizer.get("model", dict, None), steps).SerializeToString()
-        except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
-            raise ConfigError(f"{path} does not hold a T5's tokenizer.", _FIX) from None
-    processor = load(path, content)
-    return Pieces(path, content, processor, list(_differences(processor, added, steps)))
-
-
-def load(path: Path, content: bytes) -> sentencepiece.SentencePieceProcessor:
-    pieces = sentencepiece.SentencePieceProcessor()
+        return Pieces(path, content, saved_vocabulary.processor(path, content), [])
+    tokenizer = Settings.read(path)
     try:
-        pieces.LoadFromSerializedProto(content)
-    except (OSError, RuntimeError):
-        fix = _FIX if path.suffix == ".json" else "Give the .model file. In a Git clone, run: git lfs pull"
-        raise ConfigError(f"{path} is not a SentencePiece model.", fix) from None
-    return pieces
+        steps = [*_steps(tokenizer, "normalizer", "normalizers"), *_steps(tokenizer, "pre_tokenizer", "pretokenizers")]
+        content = _rebuilt(path, tokenizer.get("model", dict, None), steps).SerializeToString()
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+        raise ConfigError(f"{path} does not hold a T5's tokenizer.", _FIX) from None
+    processor = saved_vocabulary.processor(path, content, _FIX)
+    return Pieces(path, content, processor, list(_differences(processor, steps)))
+
+
+def is_built_in(token: str) -> bool:
+    return token in _FIRST or bool(SENTINEL.fullmatch(token.removeprefix(SPACE)))
 
 
 def has_sentinels(pieces: sentencepiece.SentencePieceProcessor) -> bool:
     """mT5's vocabulary holds them as pieces. T5's gets them added when it is loaded."""
-    return pieces.piece_to_id(f"{_SPACE}<extra_id_0>") != pieces.unk_id()
+    return pieces.piece_to_id(f"{SPACE}<extra_id_0>") != pieces.unk_id()
 
 
-def _differences(
-    pieces: sentencepiece.SentencePieceProcessor, added: Iterable[Any], steps: list[Step]
-) -> Iterator[str]:
-    known = set(pieces.id_to_piece(list(range(len(pieces)))))
-    tokens = dict.fromkeys(str(own.get("content")) for own in added if isinstance(own, dict))
-    if lost := [repr(token) for token in tokens if token not in known and not _SENTINEL.fullmatch(token)]:
-        yield (
-            f"T5's vocabulary has no place for the tokens that were added in Transformers: {some(lost)}. Here, and "
-            "after --to hf, their text is split into other pieces or read as <unk>. Their embeddings are kept."
-        )
+def _differences(pieces: sentencepiece.SentencePieceProcessor, steps: list[Step]) -> Iterator[str]:
     if any(step["type"] == "WhitespaceSplit" for step in steps) and pieces.encode("a\tb") != pieces.encode("a b"):
         yield "Transformers reads a tab or a line break as a space, and this vocabulary does not. Replace them."
 
@@ -93,14 +71,14 @@ def _rebuilt(path: Path, model: dict[str, Any], steps: list[Step]) -> ModelProto
         what = ", ".join(foreign)[:200]
         raise ConfigError(f"{path} has {what}, which T5's SentencePiece cannot do.", _FIX, code="unsupported_model")
     scores = [(piece, float(score)) for piece, score in model["vocab"]]
-    while _SENTINEL.fullmatch(scores[-1][0]):  # T5 adds them itself.
+    while SENTINEL.fullmatch(scores[-1][0]):  # T5 adds them itself.
         scores.pop()
     proto = ModelProto(normalizer_spec=_normalizer(steps))
     spec = proto.trainer_spec
     spec.pad_id, spec.eos_id, spec.unk_id, spec.bos_id = 0, 1, 2, -1
     spec.vocab_size, spec.byte_fallback = len(scores), model.get("byte_fallback", False)
     for piece, score in scores:
-        word = _SPACE + piece if _SENTINEL.fullmatch(piece) else piece
+        word = SPACE + piece if SENTINEL.fullmatch(piece) else piece
         proto.pieces.add(piece=word, score=score, type=_type_of(piece, score, spec.byte_fallback))
     return proto
 
@@ -152,7 +130,7 @@ def _rule(steps: list[Step]) -> tuple[str, ...]:
 
 def _imitates_sentencepiece(step: Step) -> bool:
     if step["type"] == "Replace":
-        return step["pattern"] == {"Regex": " {2,}"} and step["content"] in (" ", _SPACE)
+        return step["pattern"] == {"Regex": " {2,}"} and step["content"] in (" ", SPACE)
     if step["type"] == "Metaspace":
-        return step["replacement"] == _SPACE
+        return step["replacement"] == SPACE
     return step["type"] in (*_NORMALIZING, "Strip", "WhitespaceSplit")

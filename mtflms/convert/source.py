@@ -76,7 +76,7 @@ class Settings:
 
     def __init__(self, values: dict[str, Any], file: str | Path, target: str = _TENSORFLOW) -> None:
         self._target = target
-        self._values = values
+        self.values = values
         self._file = file
 
     @classmethod
@@ -117,10 +117,10 @@ class Settings:
         return value
 
     def _value(self, key: str, default: object) -> Any:
-        return default if self._values.get(key) is None else self._values[key]
+        return default if self.values.get(key) is None else self.values[key]
 
     def _refuse(self, key: str, wanted: str) -> NoReturn:
-        found = json.dumps(self._values.get(key))[:80]
+        found = json.dumps(self.values.get(key))[:80]
         raise ConfigError(f"{self._file} has {key} = {found}, which is not {wanted}.", "Mend it, or download it again.")
 
 

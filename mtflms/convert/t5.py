@@ -8,11 +8,11 @@ from importlib import resources
 from pathlib import Path
 
 from mtflms import saved_vocabulary
-from mtflms.convert import pieces
-from mtflms.convert.recipe import MAX_LAYERS, TOKENIZER_FILE_NAME, Recipe, Shape, Weight
+from mtflms.convert import added_tokens, pieces
+from mtflms.convert.recipe import MAX_LAYERS, TOKENIZER_FILE_NAME, Recipe, Shape, Weight, some
 from mtflms.convert.source import Settings, Source
 from mtflms.errors import ConfigError
-from mtflms.saved_vocabulary import DEFAULT_EXTRA_IDS, MAX_EXTRA_IDS, PIECES_FILE_NAME, SavedVocabulary
+from mtflms.saved_vocabulary import DEFAULT_EXTRA_IDS, MAX_EXTRA_IDS, PIECES_FILE_NAME, AddedToken, SavedVocabulary
 
 ARCHITECTURES = (
     "T5ForConditionalGeneration",
@@ -126,15 +126,35 @@ def _vocabulary(source: Source, config: Settings, rows: int) -> tuple[SavedVocab
             raise ConfigError(
                 f"{BYTE_TOKENIZER} has {BYTE_IDS} ids, but the model has room for {rows}.", "Mend its tokenizer_class."
             )
+        added = added_tokens.of(source, tokenizer, [""] * BYTE_IDS, rows, pieces.is_built_in)
+        _refuse_added(
+            [token for token in added if not pieces.is_built_in(token.content)],
+            "for which a vocabulary of bytes has no place",
+            "Take them out of the tokenizer's files, to have them spelt in bytes.",
+        )
         return SavedVocabulary(is_bytes=True, extra_ids=0), {}, []
-    path, content, own, warnings = pieces.of(source, tokenizer)
+    path, content, own, warnings = pieces.of(source)
     if len(own) > rows:
         raise ConfigError(
             f"{path} has {len(own):,} pieces, but the model has room for {rows:,}.",
             f"Use the {path.name} that the model was trained with.",
         )
     extra_ids = 0 if pieces.has_sentinels(own) else tokenizer.count("extra_ids", DEFAULT_EXTRA_IDS, 0, MAX_EXTRA_IDS)
-    return SavedVocabulary(extra_ids=min(extra_ids, rows - len(own))), {PIECES_FILE_NAME: content}, warnings
+    extra_ids = min(extra_ids, rows - len(own))
+    known = own.id_to_piece(list(range(len(own)))) + [""] * extra_ids
+    added = added_tokens.of(source, tokenizer, known, rows, pieces.is_built_in)
+    _refuse_added(
+        [token for token in added if token.single_word and not pieces.is_built_in(token.content)],
+        "with single_word, which T5's vocabulary cannot do",
+        "Set it to false in the tokenizer's files, to have them found inside words too.",
+    )
+    return SavedVocabulary(extra_ids=extra_ids, added=added), {PIECES_FILE_NAME: content}, warnings
+
+
+def _refuse_added(tokens: list[AddedToken], problem: str, fix: str) -> None:
+    if tokens:
+        names = some([repr(token.content[:80]) for token in tokens])
+        raise ConfigError(f"The tokenizer has added tokens {problem}: {names}.", fix, code="unsupported_model")
 
 
 def weights(model: Model) -> Iterator[Weight]:

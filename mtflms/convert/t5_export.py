@@ -9,7 +9,7 @@ from pathlib import Path
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from mtflms import saved_vocabulary
-from mtflms.convert import pieces, t5, t5_settings
+from mtflms.convert import added_tokens, pieces, t5, t5_settings
 from mtflms.convert.gin_values import GinValues
 from mtflms.convert.recipe import TOKENIZER_FILE_NAME, ExportRecipe, Given, Weight, some
 from mtflms.convert.saved import SavedCheckpoint
@@ -145,7 +145,7 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
             "Name the model's SentencePiece file with --vocab FILE. For a byte-level model: --vocab bytes",
         )
     content = read_bytes(path, MAX_TEXT_BYTES)
-    own = pieces.load(path, content)
+    own = saved_vocabulary.processor(path, content)
     _check_room(str(path), len(own), rows)
     if (ids := (own.pad_id(), own.eos_id(), own.unk_id())) != (0, 1, 2):
         raise ConfigError(
@@ -157,6 +157,7 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
     settings: dict[str, object] = {name: own.id_to_piece(number) for number, name in enumerate(_SPECIAL_TOKENS)}
     settings["model_max_length"] = _longest(config)
     settings |= {"tokenizer_class": "T5Tokenizer", "extra_ids": 0 if is_mt5s else min(extra_ids, rows - len(own))}
+    settings |= added_tokens.as_settings(kept.added if kept else ())
     trainer = ModelProto.FromString(content).trainer_spec
     splitting = (
         f"{path} is a {trainer.ModelType.Name(trainer.model_type).lower()} model, and Transformers' T5 tokenizer is "

@@ -159,6 +159,10 @@ _OTHERS = {
         "No step is named, so the run waits for each new checkpoint.",
         "To run once, bind utils.run.eval_checkpoint_step=-1.",
     ),
+    "added_tokens_unused": (
+        "The model has tokens that were added in Transformers, and the run's own vocabulary does not know them.",
+        "Give the examples as a table, and do not bind utils.run.vocabulary.",
+    ),
     "remote_vocabulary": (
         "The task's vocabulary is on gs://, so an offline run waits for it.",
         "Bind SentencePiece.model_file.",

@@ -12,7 +12,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from mtflms import saved_vocabulary
 from mtflms.cli.main import main
 from mtflms.convert import pieces
-from mtflms.convert.source import Settings, Source
+from mtflms.convert.source import Source
 from mtflms.errors import ConfigError
 from tests.convert import tiny
 
@@ -38,9 +38,9 @@ def as_tokenizer(content, extra_ids=0):
     }
 
 
-def read(folder, tokenizer, **config):
+def read(folder, tokenizer):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return pieces.of(Source(str(folder)), Settings(config, "tokenizer_config.json"))
+    return pieces.of(Source(str(folder)))
 
 
 def loaded(folder, tokenizer):
@@ -118,16 +118,6 @@ def test_sentinels_among_the_pieces_take_the_space_before_them(tmp_path, tokeniz
     vocab = [*FIRST, ["<extra_id_0>", 0], *tokenizer["model"]["vocab"][3:]]
     own = loaded(tmp_path, tokenizer | {"model": {"vocab": vocab}})
     assert own.encode("the <extra_id_0> fox") == [*own.encode("the"), 3, *own.encode("fox")]
-
-
-@pytest.mark.parametrize("has_pieces", [False, True])
-def test_added_tokens_are_named(tmp_path, tokenizer, has_pieces):
-    added = [{"content": token} for token in ("<pad>", "<unk>", "<extra_id_0>", "x", "{", "<hl>")]
-    if has_pieces:
-        (tmp_path / "spiece.model").write_bytes(tiny.sentencepiece_model(model_type="unigram"))
-    config = {"added_tokens_decoder": dict(enumerate(added * has_pieces))}
-    (warning,) = read(tmp_path, tokenizer | {"added_tokens": added}, **config).warnings
-    assert "in Transformers: '{', '<hl>'. " in warning
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,30 @@
 """What the real Mesh TF and BERT graphs make of a model_dir. They set global state, so each runs in a child."""
 
-from pathlib import Path
-
-from mtflms import compat, saved_vocabulary
+from mtflms import compat
 from tests.convert.graphs import allow_googles_bert
+
+
+def vocabulary_of(folder):
+    from mtflms.frontends.t5.vocabulary import Chooser
+
+    return Chooser(folder, (folder,), None, None, False).choose()
+
+
+def tokenize(folder, lines):
+    compat.install()
+    vocabulary = vocabulary_of(folder)
+    return [vocabulary.encode(line) for line in lines], vocabulary.encode_tf(lines).to_list()
 
 
 def run_t5(folder, pairs):
     compat.install()
     import gin
     import mesh_tensorflow as mtf
-    import seqio
     import tensorflow.compat.v1 as tf
     from mesh_tensorflow.transformer import utils
 
     gin.parse_config_file(f"{folder}/operative_config.gin")
-    saved = saved_vocabulary.read(Path(folder)) or saved_vocabulary.SavedVocabulary()
-    pieces = f"{folder}/spiece.model"
-    vocabulary = seqio.ByteVocabulary() if saved.is_bytes else seqio.SentencePieceVocabulary(pieces, saved.extra_ids)
+    vocabulary = vocabulary_of(folder)
     results = []
     for pair in pairs:
         ids = [[*vocabulary.encode(text), 1] for text in pair]

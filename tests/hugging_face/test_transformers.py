@@ -20,6 +20,8 @@ PYTHON = os.environ["MTFLMS_TRANSFORMERS_PYTHON"]
 TOLERANCE = 1e-3
 LENGTH = 24
 PAIRS = [("the quick brown fox", "a lazy dog"), ("five wizards box over the dog", "the fox jumps")]
+ADDED = ["{", "}", "<", "\\", "<hl>", "New York", "gradient", "mtflms"], ["<sep>", "[E1]"]
+MARKED = [("a <hl> fox<sep>{dog}", "{ fox }"), ("mtflms in New York", "a<b")]
 ACCENTED = [("sehr schön so", "grün ü"), ("the fox", "été")]
 
 
@@ -54,9 +56,11 @@ def assert_agree(found, wanted):
     assert gap < TOLERANCE < np.std(wanted["logits"]) / 10
 
 
-@pytest.mark.parametrize("model", ["mt5", "byt5", "google-t5/t5-small", "google/flan-t5-small"])
+@pytest.mark.parametrize("model", ["mt5", "byt5", "added", "google-t5/t5-small", "google/flan-t5-small"])
 def test_t5(model):
-    is_tiny, pairs = "/" not in model, ACCENTED if model == "byt5" else PAIRS
+    is_tiny, pairs = model in ("mt5", "byt5"), {"byt5": ACCENTED, "added": MARKED}.get(model, PAIRS)
+    if model == "added":
+        theirs("add_tokens", "google-t5/t5-small", model, ADDED[0], [])
     if is_tiny:
         theirs("save_tiny", model, model)
     if model == "mt5":
@@ -96,6 +100,30 @@ def test_a_t5_that_transformers_has_saved_keeps_its_vocabulary():
     rebuilt, original = (SentencePieceProcessor(f"{folder}/spiece.model") for folder in ("pretrained", "original"))
     assert rebuilt.encode(lines) == original.encode(lines)
     assert theirs("run_t5", "back", ACCENTED, LENGTH) == theirs("run_t5", "saved", ACCENTED, LENGTH)
+
+
+def lines_with_added_tokens():
+    texts = [(processes.ROOT / name).read_text() for name in ("docs/t5.md", "mtflms/report/page/parts.html.j2")]
+    marks = "[E1] a<sep>b <extra_id_0>, <extra_id_99> <</s> New  York, New Yorker <hl><hl"
+    return [*"".join(texts).splitlines(), marks]
+
+
+def test_tokens_added_to_a_t5_are_read_as_there_and_go_back():
+    theirs("add_tokens", "google-t5/t5-small", "saved", *ADDED)
+    there_and_back("saved", "T5ForConditionalGeneration")
+    wanted = theirs("tokenize", "saved", lines := lines_with_added_tokens())
+    assert processes.call(ours.tokenize, "pretrained", lines) == [wanted[0]] * 2
+    assert theirs("tokenize", "back", lines) == wanted
+    assert len({own for ids in wanted[0] for own in ids if own >= 32100}) > 7
+
+
+def test_tokens_added_to_a_bert_go_back():
+    theirs("add_tokens", "google-bert/bert-base-uncased", "saved", *ADDED)
+    mtflms("convert", "saved", "pretrained")
+    mtflms("convert", "--to", "hf", "pretrained", "back")
+    wanted = theirs("tokenize", "saved", lines := lines_with_added_tokens())
+    assert theirs("tokenize", "back", lines) == wanted
+    assert len({own for ids in wanted[0] for own in ids if own >= 30522}) > 3
 
 
 def test_bert_base_as_a_classifier():

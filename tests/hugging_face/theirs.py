@@ -1,5 +1,6 @@
 """What Transformers makes of a folder. It runs in an environment of its own: `python theirs.py FUNCTION JSON`."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -32,6 +33,23 @@ def save_again(name, folder):
     """As after fine-tuning there, which leaves no spiece.model."""
     for part in (transformers.AutoTokenizer.from_pretrained(name), load(name)[0]):
         part.save_pretrained(folder)
+
+
+def add_tokens(name, folder, usual, special):
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), load(name)[0]
+    tokenizer.add_tokens(usual)
+    tokenizer.add_tokens(special, special_tokens=True)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for part in (tokenizer, model):
+        part.save_pretrained(folder)
+
+
+def tokenize(folder, lines):
+    """Returns the ids of each, and their text with special tokens and without."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(lines, add_special_tokens=False).input_ids
+    decode = functools.partial(tokenizer.batch_decode, ids, clean_up_tokenization_spaces=False)
+    return [ids, decode(), decode(skip_special_tokens=True)]
 
 
 def compare(original, folder):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TypeAlias
 
 import gin
-import sentencepiece
 import seqio
 import tensorflow.compat.v1 as tf
 from t5.data.utils import DEFAULT_SPM_PATH
@@ -18,10 +17,11 @@ from mtflms import patches, saved_vocabulary
 from mtflms.errors import ConfigError
 from mtflms.files import read_bytes, write_atomically
 from mtflms.findings import Finding, gin_flag
+from mtflms.frontends.t5.added_tokens import WithAddedTokens
 from mtflms.gin_support import gin_files, gin_state
 from mtflms.runtime import journal
 from mtflms.runtime.process import PROCESS
-from mtflms.saved_vocabulary import DEFAULT_EXTRA_IDS, MAX_EXTRA_IDS, PIECES_FILE_NAME, SavedVocabulary
+from mtflms.saved_vocabulary import DEFAULT_EXTRA_IDS, MAX_EXTRA_IDS, PIECES_FILE_NAME, AddedToken, SavedVocabulary
 from mtflms.units import MIB
 
 MAX_FILE_BYTES = 64 * MIB
@@ -81,12 +81,23 @@ class Chooser:
 
     def choose(self, task_name: str | None = None) -> Vocabularies:
         """Stands in for `t5.models.utils.get_vocabulary`."""
-        config = SentencePiece()
         folder, saved = self._beside_weights()
+        chosen = self._choose(task_name, folder, saved)
+        if saved.added and not isinstance(_each(chosen)[0], WithAddedTokens):
+            message = (
+                f"The model in {folder} has tokens that were added in Transformers, such as "
+                f"{saved.added[0].content[:80]!r}, and the run's own vocabulary does not know them."
+            )
+            fix = "Give the examples as a table, with tsv.gin, and do not bind utils.run.vocabulary."
+            journal.note(Finding("added_tokens_unused", "warning", message, fix))
+        return chosen
+
+    def _choose(self, task_name: str | None, folder: Path | None, saved: SavedVocabulary) -> Vocabularies:
+        config = SentencePiece()
         is_bound = gin_state.value_of("SentencePiece.extra_ids") is not None
         extra_ids = config.extra_ids if is_bound or saved.is_bytes else saved.extra_ids
         if config.model_file:
-            return _load(config.model_file, extra_ids)
+            return _load(config.model_file, extra_ids, saved.added)
         if self.bound_vocabulary is not None:
             return gin_state.evaluated(self.bound_vocabulary)
         name = self.named_task or task_name or self.task_name()
@@ -97,7 +108,7 @@ class Chooser:
         if saved.is_bytes:
             return seqio.ByteVocabulary(saved.extra_ids)
         if folder:
-            return _load(str(folder / PIECES_FILE_NAME), extra_ids)
+            return _load(str(folder / PIECES_FILE_NAME), extra_ids, saved.added)
         if of_task is not None:
             message = f"The vocabulary of the task {name!r} is {DEFAULT_SPM_PATH}. Offline, the run waits for it."
             journal.note(Finding("remote_vocabulary", "warning", message, _FIX))
@@ -135,7 +146,12 @@ class Chooser:
                 f"The model in {self.model_dir} goes with {kept}, and {source or 'bytes'} is another vocabulary.",
                 f"Give a new --model_dir, or {gin_flag('SentencePiece.model_file', str(kept))}",
             )
-        used = SavedVocabulary(is_bytes, sides[0].extra_ids)
+        used = SavedVocabulary(is_bytes, sides[0].extra_ids, getattr(sides[0], "added", ()))
+        if saved and saved.added and not used.added:
+            raise ConfigError(
+                f"The model in {folder} goes with added tokens, which the run's vocabulary lacks.",
+                "Give a new --model_dir, and this checkpoint as utils.run.init_checkpoint.",
+            )
         record = {} if used == (saved or SavedVocabulary()) else {saved_vocabulary.FILE_NAME: used.to_json()}
         return record | ({PIECES_FILE_NAME: content} if content and not kept.exists() else {})
 
@@ -168,18 +184,12 @@ def _is_in_the_cloud(vocabulary: Vocabularies) -> bool:
     return all(getattr(each, "sentencepiece_model_file", None) == DEFAULT_SPM_PATH for each in _each(vocabulary))
 
 
-def _load(path: str, extra_ids: int) -> seqio.Vocabulary:
+def _load(path: str, extra_ids: int, added: tuple[AddedToken, ...]) -> seqio.Vocabulary:
     if not gin_files.is_remote(path):
         path = str(Path(path).expanduser())
-        model, content = sentencepiece.SentencePieceProcessor(), read_bytes(path, MAX_FILE_BYTES)
-        try:
-            model.LoadFromSerializedProto(content)
-        except (RuntimeError, OSError, ValueError):
-            raise ConfigError(
-                f"The vocabulary {path} is not a SentencePiece model.", "Give the .model file, not the .vocab file."
-            ) from None
+        model = saved_vocabulary.processor(path, read_bytes(path, MAX_FILE_BYTES))
         if (model.pad_id(), model.eos_id()) != (0, 1):
             message = f"T5 pads with id 0 and ends with id 1, but {path} has {model.pad_id()} and {model.eos_id()}."
             fix = "Train the vocabulary with pad_id=0, eos_id=1, unk_id=2 and bos_id=-1."
             journal.note(Finding("vocabulary_ids", "warning", message, fix))
-    return seqio.SentencePieceVocabulary(path, extra_ids)
+    return WithAddedTokens(path, extra_ids, added) if added else seqio.SentencePieceVocabulary(path, extra_ids)
