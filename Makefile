@@ -56,7 +56,7 @@ test-transformers: $(INSTALLED)
 fuzz: $(INSTALLED)
 	$(BIN)/python -m tests.generated.fuzz $(SEEDS)
 
-# 300 short runs, each on its smallest card, with every core kept busy. It takes a quarter of an hour on two.
+# 300 short runs, most on their smallest card, with every core kept busy. It takes a quarter of an hour on two.
 stress: $(INSTALLED)
 	$(BIN)/python -m tests.generated.stress
 

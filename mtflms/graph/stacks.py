@@ -13,6 +13,7 @@ import tensorflow.compat.v1 as tf
 from mtflms.graph.kernels import input_types, output_types
 from mtflms.graph.nodes import Node, Nodes, port, producer, reached_from
 from mtflms.graph.op_types import ALIASES, ENTERS, EXITS, MERGES, names
+from mtflms.planner.program import StackWay
 
 _FAMILIES = ("Stack", "TensorArray", "TensorList", "EmptyTensorList", "Optional")
 _WHOLESALE = names("AddN ZerosLike")  # Each makes one more of all that its input holds.
@@ -76,6 +77,15 @@ def stacks_of(nodes: Nodes) -> list[Stack]:
                     )
                 )
     return stacks
+
+
+def way_of(op_type: str) -> StackWay:
+    """What an op does to the entries. One that takes out several copies them, and does nothing."""
+    if op_type in _PUTS or op_type in _LAST_IN_FIRST_OUT:
+        return "cut" if op_type in _PUTS and _PUTS[op_type][1] else "put"
+    if op_type in _GETS and not _GETS[op_type][1]:
+        return "pop" if "Pop" in op_type else "get"
+    return "copy" if op_type in _WHOLESALE else ""
 
 
 def _joined(nodes: Nodes) -> dict[str, list[str]]:

@@ -22,7 +22,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from mtflms.planner import nursery
+from mtflms.planner import nursery, stacks
 from mtflms.planner.costs import Roofline
 from mtflms.planner.order import Order
 from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program
@@ -103,7 +103,7 @@ class _Card:
             for index, tensor in program.buffers_on(card)
             if tensor.role == "value" and (index in read or program.ops[tensor.op].type != RECEIVE)
         }
-        small_limit = nursery.small_limit(capacity)
+        small_limit = self.small_limit = nursery.small_limit(capacity)
         self.size = {index: size for index, size in values.items() if size > small_limit}
         self.small = {index: size for index, size in values.items() if size <= small_limit}
         self.chain: list[int] = []
@@ -212,6 +212,9 @@ class _Card:
             holds[latest[index]] += made
 
         steps = list(self.steps)
+        uses, entries = self._uses(earliest, latest)
+        for step, own in uses.items():
+            steps[step] = steps[step]._replace(uses=tuple(dict.fromkeys(own)))
         waiting = {step_of[op]: tuple(readers) for op, readers in waits.items() if op in step_of}
         for step in arrives.keys() | holds.keys() | stores.keys() | offers.keys() | writes.keys() | waiting.keys():
             steps[step] = steps[step]._replace(
@@ -229,8 +232,9 @@ class _Card:
         return dataclasses.replace(
             timeline,
             small_bytes=self._small_bytes(timeline, earliest, latest),
-            largest_small_bytes=max(self.small.values(), default=0),
-            stacked_bytes=sum(self.small.get(buffer, 0) for buffer in self._stacked()),
+            largest_small_bytes=max([*self.small.values(), *entries], default=0),
+            stacked_bytes=sum(entries),
+            stack_bytes=stacks.followed_bytes(program, self.card),
             early=tuple(dict.fromkeys(self._early(earliest))),
             is_irregular=bool(arrives[0])
             or any(op.type in _BRANCHING and self._followed(op.inputs + op.outputs) for op in program.ops),
@@ -256,9 +260,17 @@ class _Card:
             change[until + 1] -= small[buffer]
         return int(np.cumsum(change).max())
 
-    def _stacked(self) -> set[int]:
-        ops = (op for op in self.program.ops if op.stack and op.card == self.card and not op.loop)
-        return {self.program.buffer_of[tensor] for op in ops for tensor in op.inputs}
+    def _uses(self, earliest: list[int], latest: list[int]) -> tuple[dict[int, list[stacks.Use]], list[int]]:
+        """Those of each step, and the sizes of the small entries, which are not followed."""
+        uses, small = defaultdict(list), {}
+        for index, op in enumerate(self.program.ops):
+            for use in stacks.uses_of(self.program, op, self.card) if op.stack or op.loop else ():
+                size_bytes = use.entry_bytes(self.size.get(use.buffer) or self.small.get(use.buffer, 0))
+                if size_bytes > self.small_limit or (use.buffer == NONE and index in self.step_of):
+                    uses[self.step_of.get(index, (earliest if use.buffer in op.outputs else latest)[index])].append(use)
+                elif use.way in ("put", "cut"):
+                    small[use.buffer, use.rows] = size_bytes
+        return uses, [size for (_, rows), size in small.items() for _ in range(rows)]
 
     def _is_remade(self, op: int) -> bool:
         """A view of a followed buffer is made again on each copy, and then needs its other inputs again."""

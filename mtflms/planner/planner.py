@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -167,11 +168,15 @@ class Planner:
         """
         tightest, room_bytes = self._tightest, self.rooms[card].card_bytes
         found, proven_bytes = tightest._lesser(card, _DEAR_PROOF), tightest._cards[card].least(True).needed_bytes
+        if self._cards[card].has_entries:
+            proven_bytes = sys.maxsize
         if found.needed_bytes <= room_bytes < proven_bytes and not tightest._cards[card].has_a_last_resort():
             return _more_than(found, min(proven_bytes, int(_NEXT_TRY * room_bytes)))
         return found
 
     def _lesser(self, card: int, dear: float) -> NoRoomError:
+        if self._cards[card].has_entries:
+            return self._least(card, is_proven=False)
         proven = self._least(card, is_proven=True)
         if proven.needed_bytes <= dear * (proven.needed_bytes - proven.scattered_bytes):
             return proven

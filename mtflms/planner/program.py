@@ -15,6 +15,9 @@ NONE = -1
 RECEIVE = "Receive"  # The op that stands for TensorFlow's own copy of a tensor onto a card.
 LOAD = "_CopyFromHostToGpu"  # A plan's.
 
+# `cut` copies rows into entries, `get` leaves its entry there, and `copy` makes one more of each.
+StackWay = Literal["", "put", "cut", "pop", "get", "copy"]
+
 
 class Work(NamedTuple):
     """What an op costs. `amount` is FLOPs for the kinds `matmul`, `batch_matmul` and `conv`, else elements.
@@ -74,6 +77,7 @@ class Loop(NamedTuple):
     accumulators: tuple[Path, ...] = ()  # The paths that are sums.
     at_once: int = 1  # How many iterations may overlap without a plan.
     paths: tuple[Path, ...] = ()
+    stacks: tuple[str, ...] = ()  # Those that come from outside, and so outlast a trip.
 
 
 class Op(NamedTuple):
@@ -94,6 +98,7 @@ class Op(NamedTuple):
     loop: Loop | None = None
     is_collective: bool = False  # It waits for other ranks, or holds an op that does. See Note [Collectives].
     stack: str = ""  # The stack that it fills, empties or passes on. The op of type Stack has its tensor.
+    stack_way: StackWay = ""
     overwrites: tuple[int, ...] = ()  # Input positions. Its output takes the first one's place that nothing else holds.
     is_familiar: bool = True  # If not, its kernel may write over any input of its output's size, or over none.
 
@@ -200,6 +205,10 @@ class Program:
         """The variables, constants and stacks, which count as on the card all of the time. So do its loops'."""
         inside = sum(op.loop.body.resident_bytes(card) for op in self.ops if op.loop)
         return inside + sum(tensor.bytes for _, tensor in self.buffers_on(card) if tensor.role != "value")
+
+    def lasting_bytes(self, card: int) -> int:
+        """What stays between steps, which stacks do not."""
+        return self.resident_bytes(card) - sum(own.bytes for _, own in self.buffers_on(card) if "stack" in own.role)
 
     def constant_bytes(self, card: int) -> int:
         inside = sum(op.loop.body.constant_bytes(card) for op in self.ops if op.loop)

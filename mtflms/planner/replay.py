@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Generator, Iterator
 from typing import NamedTuple
 
 from mtflms.planner.arena import Arena, Block
 from mtflms.planner.program import NONE
+from mtflms.planner.stacks import Memory, Tally
 from mtflms.planner.swaps import Schedule
 from mtflms.planner.timeline import Body, Step
 
@@ -17,15 +18,21 @@ GUESSES = 8  # So many seeds cover what kernels that are not familiar may do.
 
 _TRIPS_ALONE = 3  # For a body whose loop is not known yet.
 _MOST_TRIPS = 8  # A loop whose layout has not repeated by then is left to the headroom.
+_STACKING_TRIPS, _LUMPS = 48, 64  # What later trips add to stacks comes in so many lumps.
 
 Request = tuple[int, int, int, Block | None]  # Its step, its buffer or NONE, its size, and where it went if anywhere.
 Blocks = dict[int, Block | None]
 
 
 class _Run(NamedTuple):
-    """In so large a share of cases as `doubt`, an op does not write over its input after all."""
+    """In so large a share of cases as `doubt`, an op does not write over its input after all.
 
-    arena: Arena
+    Attributes:
+        uses: How many steps use each stack that is followed.
+    """
+
+    memory: Memory
+    uses: Counter[str]
     doubt: float
     seed: int
     chance: random.Random
@@ -63,6 +70,14 @@ class Replay:
         self._bodies = {at: Replay(own.body.schedule) for at, own in enumerate(steps) if own.body and own.body.schedule}
         inner = self._bodies.values()
         self.is_familiar: bool = all(step.is_familiar for step in steps) and all(own.is_familiar for own in inner)
+        self._uses, self._last_use = Counter[str](), dict[str, int]()
+        for at, step in enumerate(steps):
+            if step.uses or step.body:
+                own = Counter(use.stack for use in step.uses) + (
+                    self._bodies[at]._uses if at in self._bodies else Counter()
+                )
+                self._uses += own
+                self._last_use |= dict.fromkeys(own, at)
 
     def requests(self, arena: Arena, doubt: float = 0.0, borrows: bool = False, seed: int = 0) -> Iterator[Request]:
         """If it is a loop's body, what one trip ends with, the next has.
@@ -71,7 +86,8 @@ class Replay:
         The larger the `seed`, the more of the kernels that are not familiar write over an input.
         """
         first, last = self._timeline.steps[0].arrives, self._timeline.steps[-1].holds
-        run = _Run(arena, doubt, seed, random.Random(seed), self._timeline.nursery.slot_bytes)
+        uses = self._uses if self._timeline.stack_bytes else Counter()
+        run = _Run(memory := Memory(arena), uses, doubt, seed, random.Random(seed), self._timeline.nursery.slot_bytes)
         given: Blocks = {}
         for trip in range(_TRIPS_ALONE if first and last else 1):
             left = defaultdict(list)
@@ -79,19 +95,19 @@ class Replay:
                 left[self._size[buffer]].append(block)
             given = {buffer: left[self._size[buffer]].pop() for buffer in first if left[self._size[buffer]]}
             for block in (block for blocks in left.values() for block in blocks):
-                arena.give(block)
+                memory.give(block)
 
     def _trip(self, run: _Run, given: Blocks, borrowed: Collection[int]) -> Generator[Request, None, Blocks]:
         """Begins with the `given` blocks, and returns those that it ends with."""
-        size, arena, last = self._size, run.arena, len(self._timeline.steps) - 1
+        size, memory, arena, last = self._size, run.memory, run.memory.arena, len(self._timeline.steps) - 1
         blocks, ended = dict(given), Blocks()
         fenced: dict[int, list[Block | None]] = defaultdict(list)
         for number, (position, step, asked, made, spent, frees) in enumerate(self._turns):
             for block in fenced.pop(number, ()):
-                arena.give(block)
+                memory.give(block)
             kept = NONE
             for own in run.overwrites(step, size) if step.overwrites or not step.is_familiar else ():
-                if own in spent and own not in borrowed:
+                if own in spent and own not in borrowed and not memory.is_shared(blocks.get(own)):
                     kept, made = own, made[1:]
                     break
             if not position:
@@ -101,7 +117,10 @@ class Replay:
                     scratch = [(NONE, piece) for piece in step.scratch if piece > run.slot_bytes]
                     made = scratch + made if step.takes_scratch_first else made + scratch
                 asked = asked + made
-            temporaries = []
+            temporaries, uses = [], step.uses if run.uses else ()
+            for use in uses:
+                if use.way in ("pop", "get") and (block := memory.entry(use, size[use.buffer])):
+                    blocks[use.buffer], asked = block, [own for own in asked if own[0] != use.buffer]
             for buffer, size_bytes in asked:
                 block = arena.take(size_bytes)
                 if buffer == NONE:
@@ -109,20 +128,29 @@ class Replay:
                 else:
                     blocks[buffer] = block
                 yield position, buffer, size_bytes, block
+            for use in uses:
+                if use.way == "put":
+                    memory.put(use.stack, size[use.buffer], blocks.get(use.buffer))
+                for size_bytes in [use.entry_bytes(size[use.buffer])] * use.rows if use.way == "cut" else ():
+                    yield position, NONE, size_bytes, memory.add([use.stack], size_bytes)
             if step.body and position in self._bodies:
                 for _, _, size_bytes, block in self._loop(run, self._turns[number], step.body, blocks):
                     yield position, NONE, size_bytes, block
             if kept != NONE:
                 blocks[step.makes[0]] = blocks.pop(kept, None)
             for block in temporaries:
-                arena.give(block)
+                memory.give(block)
+            if run.uses and (uses or step.body):
+                memory.empty(
+                    own for own, at in self._last_use.items() if at == position and self._uses[own] == run.uses[own]
+                )
             for buffer, turn in frees:
                 if position < last:
                     fenced[turn].append(blocks.pop(buffer, None))
                 elif buffer in blocks:
                     ended[buffer] = blocks.pop(buffer)
         for block in fenced[len(self._turns)]:
-            arena.give(block)
+            memory.give(block)
         return ended
 
     def _loop(self, run: _Run, turn: _Turn, body: Body, blocks: Blocks) -> Iterator[Request]:
@@ -131,15 +159,19 @@ class Replay:
         moving = [own for own in body.carries if not own.is_settled and own.argument in inner._size]
         given = {own.argument: blocks.pop(own.source, None) for own in moving if own.source in turn.spent}
         seen: list[Blocks] = []
-        trips_left = body.trips
-        while trips_left and len(seen) < _MOST_TRIPS:
+        trips_left, is_stacking = body.trips, bool(run.uses and inner._uses)
+        while trips_left and len(seen) < (_STACKING_TRIPS if is_stacking else _MOST_TRIPS):
             seen.append(given)
+            if is_stacking and len(seen) == _STACKING_TRIPS // 2:
+                before = run.memory.tally()
+            if is_stacking and len(seen) == _STACKING_TRIPS:
+                yield from _in_lumps(run.memory, before, (trips_left - 1) / (_STACKING_TRIPS // 2))
             ended = yield from inner._trip(run, given, {own.argument for own in moving} - given.keys())
             given = {own.argument: ended.pop(own.result) for own in moving if own.result in ended}
             for block in ended.values():
-                run.arena.give(block)
+                run.memory.give(block)
             trips_left -= 1
-            if given in seen:
+            if given in seen and not is_stacking:
                 trips_left %= seen[::-1].index(given) + 1
         places = {
             own.output: given.pop(own.argument) for own in moving if own.argument in given and own.output in self._size
@@ -148,10 +180,19 @@ class Replay:
             own.output: blocks.pop(own.source) for own in body.carries if own.is_settled and own.source in blocks
         }
         for block in given.values():
-            run.arena.give(block)
+            run.memory.give(block)
         for buffer, size_bytes in turn.made:
-            blocks[buffer] = places[buffer] if buffer in places else run.arena.take(size_bytes)
+            blocks[buffer] = places[buffer] if buffer in places else run.memory.arena.take(size_bytes)
             yield turn.position, buffer, size_bytes, blocks[buffer]
+
+
+def _in_lumps(memory: Memory, before: Tally, times: float) -> Iterator[Request]:
+    """Adds so many `times` what the stacks have taken since `before`, with the holes that are too small for more."""
+    now = memory.tally()
+    grown = [stack for stack, count in now.entries.items() if count > before.entries.get(stack, 0)]
+    size_bytes = int(times * (before.usable_bytes - now.usable_bytes) / _LUMPS)
+    for _ in range(_LUMPS if grown and size_bytes > 0 else 0):
+        yield NONE, NONE, size_bytes, memory.add(grown, size_bytes)
 
 
 def _turns(schedule: Schedule) -> list[_Turn]:
@@ -159,7 +200,9 @@ def _turns(schedule: Schedule) -> list[_Turn]:
     loads = defaultdict(list)
     for load in schedule.loads:
         loads[load.start].append(load.buffer)
-    asking = (at for at, step in enumerate(steps) if step.makes or step.arrives or step.scratch or step.body)
+    asking = (
+        at for at, step in enumerate(steps) if step.makes or step.arrives or step.scratch or step.body or step.uses
+    )
     positions = sorted({*asking, *loads, *dying})
     return [
         _Turn(

@@ -38,7 +38,9 @@ def movable_state(program: Program, small_bytes: int = LEAST_BYTES) -> list[Piec
     for index, tensor in enumerate(program.tensors):
         if tensor.role == "value" or tensor.card == HOST or tensor.stays_because:
             continue
-        if tensor.role == "open stack" or (tensor.role == "stack" and tensor.bytes >= _LEAST_STACK_BYTES):
+        if tensor.role == "open stack" or (
+            tensor.role == "stack" and tensor.bytes > min(small_bytes, _LEAST_STACK_BYTES)
+        ):
             stacks.append(Piece("stack", index, tensor.card, tensor.bytes))
         elif tensor.role == "variable" and tensor.bytes >= LEAST_BYTES and _can_stream(program, index):
             is_weight = _reaches_heavy_op(program, index)

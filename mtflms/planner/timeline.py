@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from mtflms.planner.nursery import Nursery
+from mtflms.planner.stacks import Use
 
 if TYPE_CHECKING:
     from mtflms.planner.swaps import Schedule
@@ -59,9 +60,10 @@ class Step(NamedTuple):
     waits: tuple[int, ...] = ()  # Ops of other cards. See Note [Receives].
     host_idle: float = 0.0  # The part of its seconds that the host does not need. See Note [Two clocks].
     card_idle: float = 0.0
+    uses: tuple[Use, ...] = ()  # See Note [Entries].
 
     def repeated(self) -> Step:
-        return self._replace(arrives=(), holds=(), stores=(), offers=(), writes=(), waits=(), again=True)
+        return self._replace(arrives=(), holds=(), stores=(), offers=(), writes=(), waits=(), uses=(), again=True)
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Timeline:
     """The buffers in `size` are followed one by one. The others are small. See Note [Nursery].
 
     Attributes:
-        fixed_bytes: The variables, the nursery, and the `constant_bytes`.
+        fixed_bytes: The variables, the nursery, the `constant_bytes` and the `stack_bytes`.
         on_host: The buffers that start out there.
         gated: Those that arrive just before the step that lists them, and no sooner. See Note [Receives].
         is_irregular: Whether its requests differ from one time to the next, by a branch or by what a loop carries.
@@ -87,6 +89,7 @@ class Timeline:
     gated: frozenset[int] = frozenset()
     is_irregular: bool = False
     constant_bytes: int = 0
+    stack_bytes: int = 0
     small_bytes: int = 0
     largest_small_bytes: int = 0
     stacked_bytes: int = 0
@@ -97,7 +100,7 @@ class Timeline:
     @cached_property
     def is_replayed_exactly(self) -> bool:
         """Whether its requests come in one order, with no branch, loop, other card or strange kernel to change it."""
-        is_plain = all(step.is_familiar and not (step.body or step.waits) for step in self.steps)
+        is_plain = all(step.is_familiar and not (step.body or step.waits or step.uses) for step in self.steps)
         return is_plain and not (self.is_irregular or self.gated)
 
     @cached_property

@@ -56,7 +56,7 @@ def describe_stock(
     )
     return dataclasses.replace(
         device,
-        resident_bytes=program.resident_bytes(card),
+        resident_bytes=program.lasting_bytes(card),
         unswapped_peak_bytes=profile.peak_bytes,
         unswapped_curve=_curve(profile.clock[:-1], profile.usage, profile.clock[-1]),
         tensors=rows,

@@ -155,7 +155,7 @@ class Forecaster:
             max(own.to_host_bytes for own in totals),
             max(own.recomputed_bytes for own in totals),
             host_bytes,
-            max(fitted.plan.program.resident_bytes(card) for card in self._cards),
+            max(fitted.plan.program.lasting_bytes(card) for card in self._cards),
         )
 
     def answer(self) -> Answer:
@@ -238,7 +238,7 @@ class Forecaster:
             fix = f"Switch it on: {gin_flag('SwapConfig.enabled', True)}, or take n_tensors=0 out of IBM's classes."
             return Forecast(setting, DoesNotFitError(message, fix).finding)
         seconds = self.least_seconds()
-        resident_bytes = max(map(self._program.resident_bytes, self._cards))
+        resident_bytes = max(map(self._program.lasting_bytes, self._cards))
         host_bytes = self._host.as_in_stock().resident_bytes([Use(card_bytes=stock_bytes)] * len(self._cards))
         return Forecast(
             setting, None, seconds, self.stock_seconds(), self._traffic_seconds(), 0, 0, host_bytes, resident_bytes

@@ -1,6 +1,7 @@
 """`make stress`: short runs on the smallest card that is offered, with every core busy. None may run out of memory.
 
 Each run has a session of its own and a link of random speed, and the allocator may not wait for a free.
+Models that stack up entries get larger cards, since on the smallest their stacks are on the host.
 """
 
 import argparse
@@ -32,7 +33,8 @@ SHAPES = {
     "decoder-only": {"layers": 1, "batch": 1},
     "long-narrow": {"layers": 1, "batch": 1},
 }
-_SHAPES_SHARE = 0.27
+_SHAPES_SHARE, _STACKING_SHARE = 0.27, 0.2
+_STACKING_ROOMS = (1.1, 1.25, 1.45, 1.7, 2.2)
 _PROGRAMS_IN_A_PROCESS = 15  # Each may need a card of another size.
 _CHILD = """
     import json, pathlib, sys
@@ -110,8 +112,41 @@ def _program_run(seed, room):
     return [(f"program {seed}", mib, run)]
 
 
+def _stacking_runs(seed, rooms):
+    import tensorflow.compat.v1 as tf
+
+    import mtflms
+    from benchmarks import trial
+    from tests.generated import stacking
+    from tests.graph import models
+
+    def run(mib):
+        config = trial.cards_of(mib).config()
+        with models.behaviour(1 + seed % 2), tf.Graph().as_default():
+            fetches = stacking.build(seed)
+            # So slow a link keeps all the stacks on the card that the planner dares to.
+            mtflms.rewrite(fetches, mtflms.SwapConfig(link_bandwidth="1GB/s"), session_config=config)
+            with tf.Session(config=config) as session:
+                session.run(tf.global_variables_initializer())
+                for _ in range(2):
+                    session.run(fetches)
+
+    with models.behaviour(1 + seed % 2), tf.Graph().as_default():
+        fetches, config = stacking.build(seed), trial.cards_of(512).config()
+        least = _smallest_mib(lambda budget: mtflms.rewrite(fetches, mtflms.SwapConfig(budget), session_config=config))
+    return [
+        (f"stacking {seed}", mib, lambda mib=mib: run(mib)) for mib in (round(4 * own * least) / 4 for own in rooms)
+    ]
+
+
+def _runs(item, room):
+    if isinstance(item, int):
+        return _program_run(item, room)
+    return _stacking_runs(*item) if isinstance(item[0], int) else _shape_runs(*item, room)
+
+
 def run_all(items, room, path):
-    """Each item is a generated program's seed, or a shape's name with its number of runs."""
+    """Each item is a program's seed, a shape's name with its number of runs, or a stacking model's seed with rooms."""
     import gc
 
     import tensorflow.compat.v1 as tf
@@ -122,7 +157,7 @@ def run_all(items, room, path):
     for item in items:
         softgpu.set_link_speed(0)
         with contextlib.redirect_stderr(io.StringIO()):
-            for name, mib, run in _program_run(item, room) if isinstance(item, int) else _shape_runs(*item, room):
+            for name, mib, run in _runs(item, room):
                 gc.collect()
                 try:
                     verdict, detail = run() or "trained", ""
@@ -160,8 +195,12 @@ def main():
     flags, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="mtflms-stress-"))
     print(f"Each outcome goes to {folder} as it comes.", flush=True)
     each = int(_SHAPES_SHARE * flags.runs / len(SHAPES))
-    seeds, shapes = range(flags.first, flags.first + flags.runs - each * len(SHAPES)), [[name, each] for name in SHAPES]
-    jobs = [shapes[::2], shapes[1::2]] * bool(each)
+    stacking = [
+        [flags.first + n, _STACKING_ROOMS] for n in range(int(_STACKING_SHARE * flags.runs / len(_STACKING_ROOMS)))
+    ]
+    programs = flags.runs - each * len(SHAPES) - len(stacking) * len(_STACKING_ROOMS)
+    seeds, shapes = range(flags.first, flags.first + programs), [[name, each] for name in SHAPES]
+    jobs = [shapes[::2], shapes[1::2]] * bool(each) + [stacking[at : at + 3] for at in range(0, len(stacking), 3)]
     jobs += [list(seeds[at : at + _PROGRAMS_IN_A_PROCESS]) for at in range(0, len(seeds), _PROGRAMS_IN_A_PROCESS)]
     with busy_cores(flags.busy), ThreadPoolExecutor(2) as pool:
         ended = pool.map(lambda job: train(job[1], folder / f"{job[0]}.jsonl", flags.room), enumerate(jobs))

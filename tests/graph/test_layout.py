@@ -294,3 +294,34 @@ def cuts():
 
 def test_a_cut_counts_as_its_input_just_where_it_keeps_that_alive(cuts):
     assert cuts == {name: [at < 5] * 2 for at, name in enumerate(CUTS)}
+
+
+@child.case
+def stacked():
+    """Where the tensors lie that come between a loop and its gradient, with its entries on the card.
+
+    It comes last, since making the loop opens every card.
+    """
+    with tf.Graph().as_default() as graph:
+        weight = tf.get_variable("weight", [256, 256])
+        x = tf.random.normal([12, 512, 256]) * weight[0, 0]
+        x = tf.map_fn(lambda own: tf.tanh(tf.sin(own @ weight)), x)
+        x = tf.sin(tf.concat([x, x], 1, name="between"))
+        fetches, config = (
+            [tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_max(x))],
+            models.on_cards(runs.LARGE),
+        )
+        mtflms.rewrite(fetches, mtflms.SwapConfig("110MiB", link_bandwidth="1MB/s"), session_config=config)
+        with tf.Session(config=config) as session:
+            session.run(tf.global_variables_initializer())
+            measured = _addresses(session, fetches)
+    plan = Job.of(graph).declared.decision.fitted.plan
+    own, names = plan.cards[0], [tensor.name for tensor in plan.program.tensors]
+    requests = Replay(own.schedule).requests(Arena(own.room.unsplit_bytes).extend(256 * MIB))
+    replayed = {names[buffer]: block[0] for _, buffer, _, block in reversed(list(requests)) if buffer != NONE}
+    first = next(name for name in reversed(replayed) if name in measured)
+    return [found["between:0"] - found[first] for found in (measured, replayed)]
+
+
+def test_the_replay_has_a_loops_entries_where_they_are(stacked):
+    assert stacked[0] == stacked[1] > 18 * MIB

@@ -14,6 +14,7 @@ from mtflms.graph.capture.session_graph import SessionGraph
 from mtflms.graph.passes import loop_invariants
 from mtflms.graph.read import shapes
 from mtflms.units import MIB
+from tests.generated import stress
 from tests.graph import models, runs
 from tests.graph.child import Child
 from tests.graph.compared import assert_all_move_as_in_stock, compared
@@ -95,6 +96,12 @@ def test_the_stacks_are_counted_as_stock_holds_them(counted):
     device = counted["report"]["devices"][0]
     assert device["unswapped_peak_bytes"] == pytest.approx(counted["stock_peak_bytes"], rel=0.15)
     assert device["host_state_bytes"] <= 2 * TRIPS * ROWS * WIDTH * 4
+    assert device["resident_bytes"] < MIB
+
+
+def test_entries_that_stay_on_the_card_leave_no_wide_layer_without_room(tmp_path):
+    rows = stress.train([[31, [1, 1.25]], [22, [1.7]], [25, [1.25]], [39, [1.25]]], tmp_path / "rows.jsonl")
+    assert [(row["verdict"], row["detail"]) for row in rows] == [("trained", "")] * 5
 
 
 def _deep(x, weight):

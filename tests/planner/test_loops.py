@@ -122,7 +122,7 @@ def test_the_nursery_has_room_for_the_small_buffers_that_all_trips_stack_up():
     b, body = Builder(), Builder()
     x = b.op(b.batch(TINY))
     following = body.op(body.argument(b, x, carried=True))
-    pushed = body.op(body.op(following, size=4 << 10), size=0, stack="kept", pure=False)
+    pushed = body.op(body.op(following, size=4 << 10), size=0, stack="kept", stack_way="put", pure=False)
     program = b.finish(b.loop(body.finish_body([body.op(following, pushed)]), [x], [], 50))
     nursery = fit(program, rooms(program, 64 * MIB)).plan.cards[0].schedule.timeline.nursery
     assert nursery.slots * (nursery.slot_bytes // (4 << 10)) >= 50

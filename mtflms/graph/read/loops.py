@@ -99,6 +99,7 @@ def _add_loop(outer: Builder, frame: Frame) -> None:
     written = [outer.owner(t) for t, own in zip(inputs, arguments, strict=True) if own in reading.program.writers]
     trips, at_once = _trips(context, frame), enters[0].attrs["parallel_iterations"].i
     sums = tuple(path for path in paths if path.output != NONE and _is_a_sum(nodes, nexts[path.result]))
+    stacks = tuple(dict.fromkeys(context.stack_of[name] for name in frame.enters if name in context.stack_of))
     op = Op(
         frame.name,
         "Loop",
@@ -110,7 +111,7 @@ def _add_loop(outer: Builder, frame: Frame) -> None:
         pure=False,
         writes=tuple(dict.fromkeys(written)),
         has_effect=any(own.has_effect for own in body.ops),
-        loop=Loop(reading.program, trips or 1, tuple(carried), sums, min(at_once, trips or at_once), paths),
+        loop=Loop(reading.program, trips or 1, tuple(carried), sums, min(at_once, trips or at_once), paths, stacks),
         is_collective=any(own.is_collective for own in body.ops),
     )
     starts = [frame.enters[position] for position in carried]

@@ -21,6 +21,7 @@ from mtflms.graph.read.calls import MOST_VALUES, Calls
 from mtflms.graph.read.convolutions import Backend
 from mtflms.graph.read.op_costs import Operand, is_familiar, overwritten_inputs, viewed_input, work_of
 from mtflms.graph.read.shapes import OPAQUE_TYPES, Specs
+from mtflms.graph.stacks import way_of
 from mtflms.graph.step import Step
 from mtflms.graph.variables import copied_on_read, variable_of
 from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program, Tensor, Work
@@ -245,6 +246,7 @@ class Builder:
             has_effect=has_effect(node.op),
             is_collective=may_block,
             stack=context.stack_of.get(node.name, ""),
+            stack_way=way_of(node.op) if node.name in context.stack_of else "",
             overwrites=() if node.op in context.copying else overwritten_inputs(node, operands, outputs),
             is_familiar=is_familiar(node.op),
         )

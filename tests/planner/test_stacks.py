@@ -1,0 +1,101 @@
+"""The entries of a stack lie where they were made, and a plan has to hold with them there."""
+
+import random
+
+import pytest
+
+from mtflms.planner import nursery
+from mtflms.planner.allocator import failed_requests
+from mtflms.planner.arena import Arena
+from mtflms.planner.fit import fit
+from mtflms.planner.planner import NoRoomError, Planner
+from mtflms.planner.program import Op
+from mtflms.planner.replay import Replay
+from mtflms.planner.stacks import Memory, Use
+from mtflms.units import MIB
+from tests.planner.programs import TINY, Builder, rooms
+
+KEPT = {"stack": "kept", "pure": False}
+
+
+def loop(b, x, body, made, trips):
+    (result,) = b.loop(body.finish_body([made]), [x], [], trips)
+    b.ops[-1] = b.ops[-1]._replace(loop=b.ops[-1].loop._replace(stacks=("kept",)))
+    return result
+
+
+def stacking(trips, entry_bytes, below_bytes, wide_bytes, stays=""):
+    """A block lies below the entries while they are made. A wide tensor comes before they are popped, and after."""
+    b, forward, backward = Builder(), Builder(), Builder()
+    below = b.op(b.batch(TINY), size=below_bytes, stays="excluded")
+    x = b.op(below, size=entry_bytes)
+    entry = forward.op(forward.argument(b, x, carried=True), size=entry_bytes)
+    pushed = forward.op(entry, size=0, stack_way="put", **KEPT)
+    x = b.op(loop(b, x, forward, forward.op(entry, pushed, size=entry_bytes), trips), below, size=TINY)
+    x = b.op(b.op(x, size=wide_bytes, name="between"), size=entry_bytes)
+    carried = backward.argument(b, x, carried=True)
+    popped = backward.op(carried, size=entry_bytes, stack_way="pop", **KEPT)
+    x = b.op(loop(b, x, backward, backward.op(carried, popped, size=entry_bytes), trips), size=TINY)
+    end = b.op(b.op(x, size=wide_bytes, name="after"), size=TINY)
+    contents = {"bytes": trips * entry_bytes, "role": "stack", "stays_because": stays}
+    b.add(Op("", "Stack", 0, orderable=False, **KEPT), [contents])
+    return b.finish([end])
+
+
+def places(program):
+    own = Planner(program, rooms(program, 4000 * MIB)).plan(rooms(program, 4000 * MIB)).cards[0].schedule
+    requests = Replay(own).requests(Arena(0).extend(4000 * MIB))
+    return {program.tensors[buffer].name: block[0] for _, buffer, _, block in requests if buffer >= 0}
+
+
+@pytest.mark.parametrize("trips", [10, 48, 49, 500])
+def test_entries_keep_their_places_until_they_are_popped(trips):
+    found = places(stacking(trips, MIB, 20 * MIB, 30 * MIB))
+    assert (20 + trips) * MIB <= found["between:0"] <= (24 + trips) * MIB
+    assert found["after:0"] < 4 * MIB
+
+
+def test_a_stack_goes_to_the_host_where_it_would_cut_the_free_memory_in_two():
+    """Its bytes and the wide tensor's would fit."""
+    program = stacking(10, MIB, 20 * MIB, 30 * MIB)
+    kinds = [[own.kind for own in fit(program, rooms(program, mib * MIB)).on_host] for mib in (50, 70)]
+    assert kinds == [["stack"], []]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_stack_that_cannot_move_is_offered_a_card_on_which_its_plan_holds(seed):
+    chance = random.Random(seed)
+    sizes = (chance.choice([1, 2, 5]) * MIB // 2, chance.randint(3, 30) * MIB, chance.randint(3, 40) * MIB)
+    program = stacking(chance.choice([3, 20, 80]), *sizes, stays="an op uses it")
+    with pytest.raises(NoRoomError) as refusal:
+        fit(program, rooms(program, MIB))
+    own = fit(program, rooms(program, refusal.value.needed_bytes)).plan.cards[0]
+    assert not failed_requests(own.schedule, own.room.card_bytes, own.room.allocator_settings)
+
+
+def test_the_nursery_has_room_for_the_rows_that_a_large_tensor_is_cut_into():
+    b = Builder()
+    x = b.op(b.batch(TINY))
+    b.tensors[x] = b.tensors[x]._replace(shape=(256, 1024))
+    program = b.finish([b.op(x, size=0, stack_way="cut", **KEPT)])
+    own = fit(program, rooms(program, 64 * MIB)).plan.cards[0].schedule.timeline.nursery
+    assert nursery.small_limit(64 * MIB) > 4 << 10
+    assert own.slots * (own.slot_bytes // (4 << 10)) >= 256
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_block_is_free_once_its_maker_and_each_stack_have_let_go(seed):
+    chance, memory, held = random.Random(seed), Memory(Arena(0).extend(1000)), []
+    for _ in range(60):
+        stack, way = chance.choice("ab"), chance.choice(["take", "give", "put", "pop", "get"])
+        if way == "take":
+            held.append(block := memory.arena.take(4))
+            assert held.count(block) == 1
+        elif way in ("pop", "get"):
+            held += filter(None, [memory.entry(Use(stack, way), 4)])
+        elif held and way == "put":
+            memory.put(stack, 4, chance.choice(held))
+        elif held:
+            memory.give(held.pop(chance.randrange(len(held))))
+    memory.empty("ab")
+    assert memory.arena.free_bytes(0) == 1000 - 4 * len(set(held))
