@@ -23,6 +23,7 @@ from mtflms.graph.passes import (
     seeded,
     transfers,
     turns,
+    unused_carries,
 )
 from mtflms.graph.placer import Groups, place, with_optionals_beside_their_lists, with_variables_on_host
 from mtflms.graph.read import shapes
@@ -71,7 +72,7 @@ class Preparation:
         step = flat = self._flat(self._with_chosen_implementations(step), keeps_xla=False)
         step = optionals.unwrap(step)
         step = loop_invariants.hoist(step)
-        step = identity_n.split(step)
+        step = unused_carries.drop(identity_n.split(step))
         step = fetched_writers.cover(proof.after_passes(flat, step))
         return with_optionals_beside_their_lists(self._optimized(self._placed(step)))
 

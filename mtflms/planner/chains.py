@@ -22,7 +22,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from mtflms.planner import nursery, stacks
+from mtflms.planner import stacks
 from mtflms.planner.costs import Roofline
 from mtflms.planner.order import Order
 from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program
@@ -35,12 +35,12 @@ _SAME_PACE = 0.01  # The share of its step by which a card may be behind another
 def build_timelines(
     program: Program,
     order: Order,
-    capacities: Mapping[int, int],
+    small_limits: Mapping[int, int],
     rooflines: Mapping[int, Roofline],
     by_way_of_host: bool = False,
 ) -> dict[int, Timeline]:
-    """Returns a Timeline for each card in `capacities`, with no nursery. A loop's step lacks its bytes and seconds."""
-    views = {card: _Card(program, order, card, capacity, rooflines[card]) for card, capacity in capacities.items()}
+    """A Timeline for each card in `small_limits`, with no nursery. A loop's step lacks its bytes and seconds."""
+    views = {card: _Card(program, order, card, limit, rooflines[card]) for card, limit in small_limits.items()}
     predecessors = [list(before) for before in program.predecessors]
     waits = defaultdict(list)
     crossings = [index for index, op in enumerate(program.ops) if _is_a_crossing(program, op, views)]
@@ -95,7 +95,7 @@ def _senders_waits(program: Program, crossings: list[int], views: Mapping[int, _
 class _Card:
     """Sorts one card's ops into the chained and the unchained."""
 
-    def __init__(self, program: Program, order: Order, card: int, capacity: int, roofline: Roofline) -> None:
+    def __init__(self, program: Program, order: Order, card: int, small_limit: int, roofline: Roofline) -> None:
         self.program, self.order, self.card = program, order, card
         read = {*program.results, *(tensor for op in program.ops for tensor in op.inputs)}
         values = {  # Nothing is received for readers that have moved to the host.
@@ -103,7 +103,7 @@ class _Card:
             for index, tensor in program.buffers_on(card)
             if tensor.role == "value" and (index in read or program.ops[tensor.op].type != RECEIVE)
         }
-        small_limit = self.small_limit = nursery.small_limit(capacity)
+        self.small_limit = small_limit
         self.size = {index: size for index, size in values.items() if size > small_limit}
         self.small = {index: size for index, size in values.items() if size <= small_limit}
         self.chain: list[int] = []

@@ -28,9 +28,11 @@ class Nursery(NamedTuple):
     slot_bytes: int = 0
 
     @classmethod
-    def holding(cls, small_bytes: int, largest_bytes: int, card_bytes: int) -> Nursery:
-        """A slot may join with a crumb of a hole beside it, so it is kept well below the size of a large buffer."""
-        slot_bytes = max(largest_bytes, min(small_limit(card_bytes // 2), _MOST_BYTES - _CRUMBS_BYTES))
+    def holding(cls, small_bytes: int, largest_bytes: int, card_bytes: int, limit_bytes: int) -> Nursery:
+        """A slot may join with a crumb of a hole beside it, so it is kept well below the limit for small buffers."""
+        is_lowered = limit_bytes < small_limit(card_bytes)
+        usual_bytes = _floored(limit_bytes // 2) if is_lowered else small_limit(card_bytes // 2)
+        slot_bytes = max(largest_bytes, min(usual_bytes, _MOST_BYTES - _CRUMBS_BYTES))
         return cls(math.ceil(small_bytes / slot_bytes / _SLOT_FILL) + _SPARE_SLOTS, slot_bytes)
 
     @property
@@ -40,4 +42,8 @@ class Nursery(NamedTuple):
 
 def small_limit(card_bytes: int) -> int:
     """Up to this size a buffer counts as small."""
-    return max(1, min(int(UNSPLIT_SHARE * card_bytes), _MOST_BYTES - 1) // _ALIGNMENT) * _ALIGNMENT
+    return _floored(min(int(UNSPLIT_SHARE * card_bytes), _MOST_BYTES - 1))
+
+
+def _floored(size_bytes: int) -> int:
+    return max(1, size_bytes // _ALIGNMENT) * _ALIGNMENT

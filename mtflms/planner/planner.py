@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from mtflms.planner import carried, collectives, nursery
+from mtflms.planner import carried, collectives, nursery, stacks
 from mtflms.planner.card_planner import CardPlan, CardPlanner
 from mtflms.planner.chains import build_timelines
 from mtflms.planner.edits import Edits, make_edits
@@ -100,27 +100,32 @@ class Planner:
     """Orders a Program once, and plans it for any room. The same input gives the same Plan."""
 
     def __init__(
-        self, program: Program, rooms: Mapping[int, Room], is_body: bool = False, direct: Planner | None = None
+        self, program: Program, rooms: Mapping[int, Room], outer: Planner | None = None, direct: Planner | None = None
     ) -> None:
-        """With `direct`, it is that Planner's twin, in which tensors go between cards by way of the host."""
+        """`outer` is around a loop's body. The twin of `direct` sends tensors between cards by way of the host."""
+        self._small_limits: Mapping[int, int] = (
+            outer._small_limits
+            if outer
+            else {card: stacks.small_limit(program, card, room.card_bytes) for card, room in rooms.items()}
+        )
         self.program, self.rooms, self._is_twin = program, rooms, direct is not None
         least_bytes = min((room.card_bytes for room in rooms.values()), default=0)
         self.order: Order = direct.order if direct else choose_order(program, collectives.window_bytes(least_bytes))
         self.timelines = build_timelines(
             program,
             self.order,
-            {card: room.card_bytes for card, room in rooms.items()},
+            self._small_limits,
             {card: room.costs.roofline for card, room in rooms.items()},
             by_way_of_host=self._is_twin,
         )
         settled = carried.settled_paths(program)
         self.loops: dict[int, Planner] = {
-            index: Planner(carried.without(op.loop.body, settled[index]), rooms, True, direct and direct.loops[index])
+            index: Planner(carried.without(op.loop.body, settled[index]), rooms, self, direct and direct.loops[index])
             for index, op in enumerate(program.ops)
             if op.loop
         }
         self.timelines = {  # What is fixed in a body, the step counts.
-            card: dataclasses.replace(timeline, fixed_bytes=0) if is_body else self._with_nursery(card)
+            card: dataclasses.replace(timeline, fixed_bytes=0) if outer else self._with_nursery(card)
             for card, timeline in self.timelines.items()
         }
         self._cards: dict[int, CardPlanner] = {
@@ -158,7 +163,9 @@ class Planner:
         timeline, small_bytes = self.timelines[card], self._small_bytes(card) + self._stacked_bytes(card)
         if not (timeline.size or self.loops):
             return dataclasses.replace(timeline, fixed_bytes=timeline.fixed_bytes + small_bytes)
-        own = nursery.Nursery.holding(small_bytes, self._largest_small_bytes(card), self.rooms[card].card_bytes)
+        own = nursery.Nursery.holding(
+            small_bytes, self._largest_small_bytes(card), self.rooms[card].card_bytes, self._small_limits[card]
+        )
         return dataclasses.replace(timeline, fixed_bytes=timeline.fixed_bytes + own.bytes, nursery=own)
 
     def least(self, card: int) -> NoRoomError:

@@ -70,14 +70,16 @@ class Replay:
         self._bodies = {at: Replay(own.body.schedule) for at, own in enumerate(steps) if own.body and own.body.schedule}
         inner = self._bodies.values()
         self.is_familiar: bool = all(step.is_familiar for step in steps) and all(own.is_familiar for own in inner)
-        self._uses, self._last_use = Counter[str](), dict[str, int]()
+        self._uses, last_use = Counter[str](), dict[str, int]()
         for at, step in enumerate(steps):
             if step.uses or step.body:
-                own = Counter(use.stack for use in step.uses) + (
-                    self._bodies[at]._uses if at in self._bodies else Counter()
-                )
+                own = Counter(use.stack for use in step.uses)
+                own.update(self._bodies[at]._uses if at in self._bodies else ())
                 self._uses += own
-                self._last_use |= dict.fromkeys(own, at)
+                last_use |= dict.fromkeys(own, at)
+        self._last_used_at = defaultdict[int, list[str]](list)
+        for stack, at in last_use.items():
+            self._last_used_at[at].append(stack)
 
     def requests(self, arena: Arena, doubt: float = 0.0, borrows: bool = False, seed: int = 0) -> Iterator[Request]:
         """If it is a loop's body, what one trip ends with, the next has.
@@ -140,10 +142,8 @@ class Replay:
                 blocks[step.makes[0]] = blocks.pop(kept, None)
             for block in temporaries:
                 memory.give(block)
-            if run.uses and (uses or step.body):
-                memory.empty(
-                    own for own, at in self._last_use.items() if at == position and self._uses[own] == run.uses[own]
-                )
+            if position in self._last_used_at:
+                memory.empty(own for own in self._last_used_at[position] if self._uses[own] == run.uses[own])
             for buffer, turn in frees:
                 if position < last:
                     fenced[turn].append(blocks.pop(buffer, None))

@@ -11,11 +11,14 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from mtflms.planner import nursery
 from mtflms.planner.arena import Arena, Block
 from mtflms.planner.program import NONE, Op, Program, StackWay
 from mtflms.planner.state import arguments_of
 
 _ALIGNMENT = 256
+_NURSED_SHARE = 0.01  # Of a card. In the nursery an entry takes three times its size.
+_SLOTS, _SLOTS_AN_OP = 512, 0.01  # A lower limit makes more slots, and each costs two ops in every step.
 
 
 class Use(NamedTuple):
@@ -43,6 +46,25 @@ def uses_of(program: Program, op: Op, card: int) -> Iterator[Use]:
             rows = max((1, *program.tensors[tensor].shape[:1])) if op.stack_way == "cut" else 1
             yield Use(op.stack, op.stack_way, program.buffer_of[tensor], rows)
         yield Use(op.stack, "")
+
+
+def small_limit(program: Program, card: int, card_bytes: int) -> int:
+    """The nursery's usual limit, or a lower one where the entries below it would make the nursery too large."""
+    bytes_by_size, ops = Counter[int](), 0
+    for own, op, trips in program.all_ops():
+        ops += trips
+        for use in uses_of(own, op, card) if op.stack_way in ("put", "cut") else ():
+            if use.way and (tensor := own.tensors[use.buffer]).role == "value" and tensor.card == card:
+                size_bytes = use.entry_bytes(tensor.bytes)
+                bytes_by_size[size_bytes] += trips * use.rows * size_bytes
+    usual, most_slots = nursery.small_limit(card_bytes), max(_SLOTS, _SLOTS_AN_OP * ops)
+    limit, below = usual, 0
+    for size_bytes in sorted(own for own in bytes_by_size if own <= usual):
+        if below < most_slots * (size_bytes - _ALIGNMENT) / 2:
+            limit = size_bytes - _ALIGNMENT
+        if (below := below + bytes_by_size[size_bytes]) > _NURSED_SHARE * card_bytes and limit < usual:
+            return limit
+    return usual
 
 
 def followed_bytes(program: Program, card: int) -> int:

@@ -99,6 +99,36 @@ def test_the_stacks_are_counted_as_stock_holds_them(counted):
     assert device["resident_bytes"] < MIB
 
 
+@child.case
+def unread():
+    """The gradient reads one of the four tensors in its body. Another loop has an update."""
+
+    def build():
+        weight, trips = _weight(), tf.get_variable("trips", [], initializer=tf.zeros_initializer(), trainable=False)
+
+        def body(n, x):
+            return n + 1, tf.tanh(tf.nn.bias_add(tf.nn.bias_add(x @ weight, weight[0]), weight[1]))
+
+        def counting(n, x):
+            return n + 1, x + 0 * tf.stop_gradient(trips.assign_add(1))
+
+        x = tf.while_loop(lambda n, _: n < TRIPS, body, (0, _start(ROWS // 4)))[1]
+        return _trained(tf.while_loop(lambda n, _: n < 2, counting, (0, x))[1])
+
+    tf.experimental.output_all_intermediates(True)  # As in a Keras layer.
+    try:
+        return compared(build, mtflms.SwapConfig("10MiB"), steps=2)
+    finally:
+        tf.experimental.output_all_intermediates(None)
+
+
+def test_what_no_gradient_reads_is_not_stacked_up(unread):
+    assert all(error <= 1e-4 * unread["moved"][name] for name, error in unread["error"].items())
+    assert min(unread["moved"].values()) > 0
+    assert unread["card"]["peak_bytes"] < 1.1 * unread["stock_peak_bytes"]
+    assert unread["report"]["devices"][0]["to_host_bytes"] == 0
+
+
 def test_entries_that_stay_on_the_card_leave_no_wide_layer_without_room(tmp_path):
     rows = stress.train([[31, [1, 1.25]], [22, [1.7]], [25, [1.25]], [39, [1.25]]], tmp_path / "rows.jsonl")
     assert [(row["verdict"], row["detail"]) for row in rows] == [("trained", "")] * 5

@@ -130,7 +130,8 @@ def test_the_nursery_has_room_for_the_small_buffers_that_all_trips_stack_up():
 
 @pytest.mark.parametrize("card_gib", [1, 2, 16, 80])
 def test_a_slot_beside_a_few_scalars_is_too_small_for_a_large_buffer(card_gib):
-    assert Nursery.holding(MIB, 4 << 10, card_gib << 30).slot_bytes + 16 * TINY <= small_limit(card_gib << 30)
+    for limit in (small_limit(card_gib << 30), 16 << 10):
+        assert Nursery.holding(MIB, 4 << 10, card_gib << 30, limit).slot_bytes + 16 * TINY <= limit
 
 
 def test_a_budget_in_which_only_stocks_own_step_fits_is_not_refused():

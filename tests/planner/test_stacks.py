@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from mtflms.planner import nursery
 from mtflms.planner.allocator import failed_requests
 from mtflms.planner.arena import Arena
 from mtflms.planner.fit import fit
@@ -73,13 +72,19 @@ def test_a_stack_that_cannot_move_is_offered_a_card_on_which_its_plan_holds(seed
     assert not failed_requests(own.schedule, own.room.card_bytes, own.room.allocator_settings)
 
 
+def test_many_small_entries_need_little_more_than_their_bytes():
+    program = stacking(20_000, 32 << 10, MIB, MIB)
+    fitted = fit(program, rooms(program, 750 * MIB))
+    assert not fitted.on_host
+    assert fitted.plan.cards[0].peak_bytes < 640 * MIB
+
+
 def test_the_nursery_has_room_for_the_rows_that_a_large_tensor_is_cut_into():
     b = Builder()
     x = b.op(b.batch(TINY))
     b.tensors[x] = b.tensors[x]._replace(shape=(256, 1024))
     program = b.finish([b.op(x, size=0, stack_way="cut", **KEPT)])
-    own = fit(program, rooms(program, 64 * MIB)).plan.cards[0].schedule.timeline.nursery
-    assert nursery.small_limit(64 * MIB) > 4 << 10
+    own = fit(program, rooms(program, 200 * MIB)).plan.cards[0].schedule.timeline.nursery
     assert own.slots * (own.slot_bytes // (4 << 10)) >= 256
 
 
