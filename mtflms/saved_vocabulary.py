@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import sentencepiece
@@ -53,6 +54,13 @@ class SavedVocabulary:
 
     def to_json(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
+
+
+def misplaced(added: Sequence[AddedToken], known: Sequence[str]) -> AddedToken | None:
+    """The first that is neither the `known` token of its id, nor a new one that follows them with no gap."""
+    taken = set(known)
+    tokens = [*known, *dict.fromkeys(own.content for own in added if own.id >= len(known) and own.content not in taken)]
+    return next((own for own in added if tokens[own.id : own.id + 1] != [own.content]), None)
 
 
 def read(folder: Path) -> SavedVocabulary | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mtflms.convert.source import Settings, Source
 from mtflms.errors import ConfigError
-from mtflms.saved_vocabulary import MAX_ADDED_TOKENS, AddedToken
+from mtflms.saved_vocabulary import MAX_ADDED_TOKENS, AddedToken, misplaced
 
 _KEY = "added_tokens_decoder"
 _FLAGS = ("special", "normalized", "single_word", "lstrip", "rstrip")
@@ -24,18 +24,20 @@ def of(
     except (ValueError, TypeError, KeyError, AttributeError):
         raise ConfigError(f"The tokenizer of {source.name} has a damaged list of added tokens.", fix) from None
     added = [own for _, own in sorted(listed.items()) if len(known) <= own.id < rows or not is_built_in(own.content)]
-    taken = set(known)
-    tokens = [*known, *dict.fromkeys(own.content for own in added if own.id >= len(known) and own.content not in taken)]
     if len(added) > MAX_ADDED_TOKENS:
         raise ConfigError(f"{source.name} has {len(added):,} added tokens.", f"Keep at most {MAX_ADDED_TOKENS:,}.")
-    for own in added:
-        start = f"The tokenizer of {source.name} adds {own.content[:80]!r} with the id {own.id:,}"
-        if tokens[own.id : own.id + 1] != [own.content]:
-            raise ConfigError(f"{start}, which is not its place in or after the {len(known):,} others.", fix)
-        if own.id >= rows:
-            fix = "Call model.resize_token_embeddings(len(tokenizer)) in Transformers, and save both again."
-            raise ConfigError(f"{start}, but the model has room for {rows:,}.", fix)
+    check(added, known, rows, source.name, fix)
     return tuple(added)
+
+
+def check(added: Sequence[AddedToken], known: Sequence[str], rows: int, model: str, fix: str) -> None:
+    if own := misplaced(added, known):
+        problem = f"which is not its place in or after the {len(known):,} others"
+    elif own := next((own for own in added if own.id >= rows), None):
+        problem = f"but the model has room for {rows:,}"
+        fix = "Call model.resize_token_embeddings(len(tokenizer)) in Transformers, and save both again."
+    if own:
+        raise ConfigError(f"The tokenizer of {model} adds {own.content[:80]!r} with the id {own.id:,}, {problem}.", fix)
 
 
 def as_settings(added: Sequence[AddedToken]) -> dict[str, object]:

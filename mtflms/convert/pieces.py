@@ -56,6 +56,11 @@ def is_built_in(token: str) -> bool:
     return token in _FIRST or bool(SENTINEL.fullmatch(token.removeprefix(SPACE)))
 
 
+def tokens(pieces: sentencepiece.SentencePieceProcessor, extra_ids: int) -> list[str]:
+    """By their ids. The sentinels that T5 adds are blank."""
+    return [*pieces.id_to_piece(list(range(len(pieces)))), *[""] * extra_ids]
+
+
 def has_sentinels(pieces: sentencepiece.SentencePieceProcessor) -> bool:
     """mT5's vocabulary holds them as pieces. T5's gets them added when it is loaded."""
     return pieces.piece_to_id(f"{SPACE}<extra_id_0>") != pieces.unk_id()

@@ -141,8 +141,7 @@ def _vocabulary(source: Source, config: Settings, rows: int) -> tuple[SavedVocab
         )
     extra_ids = 0 if pieces.has_sentinels(own) else tokenizer.count("extra_ids", DEFAULT_EXTRA_IDS, 0, MAX_EXTRA_IDS)
     extra_ids = min(extra_ids, rows - len(own))
-    known = own.id_to_piece(list(range(len(own)))) + [""] * extra_ids
-    added = added_tokens.of(source, tokenizer, known, rows, pieces.is_built_in)
+    added = added_tokens.of(source, tokenizer, pieces.tokens(own, extra_ids), rows, pieces.is_built_in)
     _refuse_added(
         [token for token in added if token.single_word and not pieces.is_built_in(token.content)],
         "with single_word, which T5's vocabulary cannot do",

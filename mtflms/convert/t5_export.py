@@ -156,8 +156,10 @@ def _tokenizer(saved: SavedCheckpoint, given: Given, config: GinValues, rows: in
     is_mt5s, extra_ids = pieces.has_sentinels(own), kept.extra_ids if kept else _bound_extra_ids(saved.folder, config)
     settings: dict[str, object] = {name: own.id_to_piece(number) for number, name in enumerate(_SPECIAL_TOKENS)}
     settings["model_max_length"] = _longest(config)
-    settings |= {"tokenizer_class": "T5Tokenizer", "extra_ids": 0 if is_mt5s else min(extra_ids, rows - len(own))}
-    settings |= added_tokens.as_settings(kept.added if kept else ())
+    extra_ids, added = 0 if is_mt5s else min(extra_ids, rows - len(own)), kept.added if kept else ()
+    added_tokens.check(added, pieces.tokens(own, extra_ids), rows, str(saved.folder), "Give its own --vocab.")
+    settings |= {"tokenizer_class": "T5Tokenizer", "extra_ids": extra_ids}
+    settings |= added_tokens.as_settings(added)
     trainer = ModelProto.FromString(content).trainer_spec
     splitting = (
         f"{path} is a {trainer.ModelType.Name(trainer.model_type).lower()} model, and Transformers' T5 tokenizer is "

@@ -60,7 +60,7 @@ def headroom(timeline: Timeline, card_bytes: int, requests: float = HEADROOM_REQ
 def failed_requests(schedule: Schedule, card_bytes: int, settings: AllocatorSettings) -> dict[int, int]:
     """For the first replay that finds no piece large enough, the steps at which it does so and the bytes asked for."""
     replay, timeline, unsplit_bytes = Replay(schedule), schedule.timeline, settings.unsplit_bytes(card_bytes)
-    free_bytes = card_bytes - timeline.fixed_bytes + timeline.stack_bytes
+    free_bytes = card_bytes - timeline.bottom_bytes
     unsure_bytes = _CONSTANTS * timeline.constant_bytes + _SLOTS * timeline.nursery.slot_bytes
     failed: dict[int, int] = {}
 
@@ -90,4 +90,4 @@ def needed_bytes(schedule: Schedule, unsplit_bytes: int) -> int:
     for doubt in (0.0, _OTHER_KERNELS, 1.0):
         blocks = replay.requests(Arena(unsplit_bytes).extend(_UNBOUNDED), doubt)
         reached = max(reached, max((block[1] for *_, block in blocks if block), default=0))
-    return max(int(schedule.usage.max()), schedule.timeline.fixed_bytes - schedule.timeline.stack_bytes + reached)
+    return max(int(schedule.usage.max()), schedule.timeline.bottom_bytes + reached)

@@ -54,9 +54,8 @@ class Arena:
         elif (last_bytes := end - self._start_of.get(end, end)) < size_bytes < hole_bytes:  # It would be large enough.
             self.leeway_bytes = min(self.leeway_bytes, size_bytes - last_bytes)
 
-    def free_bytes(self, least_bytes: int) -> int:
-        """In the holes of at least that size."""
-        return sum(size for size, _ in self._holes[bisect.bisect_left(self._holes, (least_bytes, 0)) :])
+    def holes(self) -> list[int]:
+        return [size for size, _ in self._holes]
 
     def give(self, block: Block | None) -> None:
         if block is None:

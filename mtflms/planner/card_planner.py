@@ -71,11 +71,15 @@ class CardPlanner:
             later.update(step.reads)
         self.timeline = dataclasses.replace(timeline, steps=steps)
 
+    @property
+    def has_a_proof(self) -> bool:
+        """Not if a stack on the card has large entries. See Note [Entries]."""
+        return not (self.timeline.stack_bytes and self._makes_entries)
+
     @functools.cached_property
-    def has_entries(self) -> bool:
-        """Whether it, or a loop in it, puts a large buffer on a stack. See Note [Entries]."""
+    def _makes_entries(self) -> bool:
         ways = (use.way for step in self.timeline.steps for use in step.uses)
-        return not {"put", "cut"}.isdisjoint(ways) or any(own.has_entries for own in self.loops.values())
+        return not {"put", "cut"}.isdisjoint(ways) or any(own._makes_entries for own in self.loops.values())
 
     def _body(self, index: int, timeline: Timeline, settled: Collection[Path], later: Collection[int]) -> Body:
         op, owner = self.program.ops[index], self.program.buffer_of
@@ -143,7 +147,7 @@ class CardPlanner:
         return all(_passes(schedule, dataclasses.replace(room, allocator_settings=own)) for own in {settings, whole})
 
     def _proven(self, room: Room) -> CardPlan | None:
-        if (self.timeline.stack_bytes and self.has_entries) or self.least(True).needed_bytes > room.card_bytes:
+        if not self.has_a_proof or self.least(True).needed_bytes > room.card_bytes:
             return None
         for is_generous in (True, False):
             bodies = {}

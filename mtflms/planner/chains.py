@@ -112,7 +112,10 @@ class _Card:
         for index in order.ops:
             op = program.ops[index]
             here = program.runs_on(op, card)
-            matters = self._followed(op.inputs + op.outputs) or (here and op.workspace_bytes > small_limit)
+            asked_bytes = op.workspace_bytes
+            if op.stack_way == "cut":
+                asked_bytes += max((use.entry_bytes for use in stacks.uses_of(program, op, card)), default=0)
+            matters = self._followed(op.inputs + op.outputs) or (here and asked_bytes > small_limit)
             if program.is_view[index]:
                 # A view runs when its reader needs it, and is made again on a copy. Only an edge from it holds it.
                 if matters and index in awaited:
@@ -233,7 +236,8 @@ class _Card:
             timeline,
             small_bytes=self._small_bytes(timeline, earliest, latest),
             largest_small_bytes=max([*self.small.values(), *entries], default=0),
-            stacked_bytes=sum(entries),
+            small_limit=self.small_limit,
+            small_entry_bytes=sum(entries),
             stack_bytes=stacks.followed_bytes(program, self.card),
             early=tuple(dict.fromkeys(self._early(earliest))),
             is_irregular=bool(arrives[0])
@@ -265,11 +269,13 @@ class _Card:
         uses, small = defaultdict(list), {}
         for index, op in enumerate(self.program.ops):
             for use in stacks.uses_of(self.program, op, self.card) if op.stack or op.loop else ():
-                size_bytes = use.entry_bytes(self.size.get(use.buffer) or self.small.get(use.buffer, 0))
-                if size_bytes > self.small_limit or (use.buffer == NONE and index in self.step_of):
+                if use.entry_bytes > self.small_limit or (not use.way and index in self.step_of):
                     uses[self.step_of.get(index, (earliest if use.buffer in op.outputs else latest)[index])].append(use)
-                elif use.way in ("put", "cut"):
-                    small[use.buffer, use.rows] = size_bytes
+                elif use.way in ("put", "cut") and use.entry_bytes:
+                    small[use.buffer, use.entries] = use.entry_bytes
+        if any(self.program.tensors[own].dtype == "variant" for own in self.program.results):  # It may return any.
+            stacked = (op.stack for op in self.program.ops if op.type == "Stack" and op.card == self.card)
+            uses[len(self.chain) + 1] += map(stacks.Use, stacked)
         return uses, [size for (_, rows), size in small.items() for _ in range(rows)]
 
     def _is_remade(self, op: int) -> bool:
@@ -315,7 +321,7 @@ class _Card:
                     op.workspace_bytes + small_bytes,  # A repeat would make its small outputs a second time.
                     seconds,
                     variables=variables,
-                    repeatable=op.pure and not stays,
+                    repeatable=op.pure and not stays and not op.stack,  # That would keep all of its stack alive.
                     overwrites=tuple([own for own in program.overwritten_by(op) if own in self.size]),
                     scratch=op.scratch,
                     takes_scratch_first=op.type == "Einsum",

@@ -13,9 +13,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from mtflms.planner.program import ALIGNMENT
+
 UNSPLIT_SHARE = 1e-4  # Of a card that mtflms opens: what is left of a hole must be this large to become one itself.
 
-_ALIGNMENT = 256
 _MOST_BYTES = 64 << 10  # Below this, a copy's fixed cost outweighs the room that it makes.
 _CRUMBS_BYTES = 8 << 10
 _SPARE_SLOTS, _SLOT_FILL = 4, 0.7  # For kernels' small temporaries and for summaries; and sizes that pack badly.
@@ -46,4 +47,4 @@ def small_limit(card_bytes: int) -> int:
 
 
 def _floored(size_bytes: int) -> int:
-    return max(1, size_bytes // _ALIGNMENT) * _ALIGNMENT
+    return max(1, size_bytes // ALIGNMENT) * ALIGNMENT

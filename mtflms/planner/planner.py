@@ -145,13 +145,13 @@ class Planner:
             (own._small_bytes(card) for own in self.loops.values()), default=0
         )
 
-    def _stacked_bytes(self, card: int) -> int:
+    def _small_entry_bytes(self, card: int) -> int:
         inner = (
-            loop.trips * self.loops[at]._stacked_bytes(card)
+            loop.trips * self.loops[at]._small_entry_bytes(card)
             for at, op in enumerate(self.program.ops)
             if (loop := op.loop)
         )
-        return self.timelines[card].stacked_bytes + sum(inner)
+        return self.timelines[card].small_entry_bytes + sum(inner)
 
     def _largest_small_bytes(self, card: int) -> int:
         return max(
@@ -160,11 +160,11 @@ class Planner:
 
     def _with_nursery(self, card: int) -> Timeline:
         """It serves the loops too. A step with no large buffer needs none."""
-        timeline, small_bytes = self.timelines[card], self._small_bytes(card) + self._stacked_bytes(card)
+        timeline, small_bytes = self.timelines[card], self._small_bytes(card) + self._small_entry_bytes(card)
         if not (timeline.size or self.loops):
             return dataclasses.replace(timeline, fixed_bytes=timeline.fixed_bytes + small_bytes)
         own = nursery.Nursery.holding(
-            small_bytes, self._largest_small_bytes(card), self.rooms[card].card_bytes, self._small_limits[card]
+            small_bytes, self._largest_small_bytes(card), self.rooms[card].card_bytes, timeline.small_limit
         )
         return dataclasses.replace(timeline, fixed_bytes=timeline.fixed_bytes + own.bytes, nursery=own)
 
@@ -175,14 +175,14 @@ class Planner:
         """
         tightest, room_bytes = self._tightest, self.rooms[card].card_bytes
         found, proven_bytes = tightest._lesser(card, _DEAR_PROOF), tightest._cards[card].least(True).needed_bytes
-        if self._cards[card].has_entries:
+        if not self._cards[card].has_a_proof:
             proven_bytes = sys.maxsize
         if found.needed_bytes <= room_bytes < proven_bytes and not tightest._cards[card].has_a_last_resort():
             return _more_than(found, min(proven_bytes, int(_NEXT_TRY * room_bytes)))
         return found
 
     def _lesser(self, card: int, dear: float) -> NoRoomError:
-        if self._cards[card].has_entries:
+        if not self._cards[card].has_a_proof:
             return self._least(card, is_proven=False)
         proven = self._least(card, is_proven=True)
         if proven.needed_bytes <= dear * (proven.needed_bytes - proven.scattered_bytes):

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 HOST = -1
 NONE = -1
+ALIGNMENT = 256  # The allocator rounds every request up to this.
 RECEIVE = "Receive"  # The op that stands for TensorFlow's own copy of a tensor onto a card.
 LOAD = "_CopyFromHostToGpu"  # A plan's.
 
@@ -58,6 +59,10 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...] = ()
     dtype: str = "float32"
     turn: int = 0  # For a variable, how many were made before it.
+
+    @property
+    def is_a_stack(self) -> bool:
+        return self.role in ("stack", "open stack")
 
 
 class Path(NamedTuple):
@@ -208,7 +213,7 @@ class Program:
 
     def lasting_bytes(self, card: int) -> int:
         """What stays between steps, which stacks do not."""
-        return self.resident_bytes(card) - sum(own.bytes for _, own in self.buffers_on(card) if "stack" in own.role)
+        return self.resident_bytes(card) - sum(own.bytes for _, own in self.buffers_on(card) if own.is_a_stack)
 
     def constant_bytes(self, card: int) -> int:
         inside = sum(op.loop.body.constant_bytes(card) for op in self.ops if op.loop)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mtflms.planner.arena import Arena, Block
 from mtflms.planner.program import NONE
-from mtflms.planner.stacks import Memory, Tally
+from mtflms.planner.stacks import Memory
 from mtflms.planner.swaps import Schedule
 from mtflms.planner.timeline import Body, Step
 
@@ -18,7 +18,7 @@ GUESSES = 8  # So many seeds cover what kernels that are not familiar may do.
 
 _TRIPS_ALONE = 3  # For a body whose loop is not known yet.
 _MOST_TRIPS = 8  # A loop whose layout has not repeated by then is left to the headroom.
-_STACKING_TRIPS, _LUMPS = 48, 64  # What later trips add to stacks comes in so many lumps.
+_STACKING_TRIPS, _OUTER_TRIPS = 48, 6  # What later ones do to stacks is done in lumps.
 
 Request = tuple[int, int, int, Block | None]  # Its step, its buffer or NONE, its size, and where it went if anywhere.
 Blocks = dict[int, Block | None]
@@ -121,7 +121,7 @@ class Replay:
                 asked = asked + made
             temporaries, uses = [], step.uses if run.uses else ()
             for use in uses:
-                if use.way in ("pop", "get") and (block := memory.entry(use, size[use.buffer])):
+                if use.way in ("pop", "get") and (block := memory.entry(use)):
                     blocks[use.buffer], asked = block, [own for own in asked if own[0] != use.buffer]
             for buffer, size_bytes in asked:
                 block = arena.take(size_bytes)
@@ -132,9 +132,9 @@ class Replay:
                 yield position, buffer, size_bytes, block
             for use in uses:
                 if use.way == "put":
-                    memory.put(use.stack, size[use.buffer], blocks.get(use.buffer))
-                for size_bytes in [use.entry_bytes(size[use.buffer])] * use.rows if use.way == "cut" else ():
-                    yield position, NONE, size_bytes, memory.add([use.stack], size_bytes)
+                    memory.put(use.stack, use.entry_bytes, blocks.get(use.buffer))
+                for _ in range(use.entries if use.way == "cut" else 0):
+                    yield position, NONE, use.entry_bytes, memory.add(use.stack, use.entry_bytes)
             if step.body and position in self._bodies:
                 for _, _, size_bytes, block in self._loop(run, self._turns[number], step.body, blocks):
                     yield position, NONE, size_bytes, block
@@ -160,12 +160,15 @@ class Replay:
         given = {own.argument: blocks.pop(own.source, None) for own in moving if own.source in turn.spent}
         seen: list[Blocks] = []
         trips_left, is_stacking = body.trips, bool(run.uses and inner._uses)
-        while trips_left and len(seen) < (_STACKING_TRIPS if is_stacking else _MOST_TRIPS):
+        is_outer = any(own._uses for own in inner._bodies.values())
+        most_trips = (_OUTER_TRIPS if is_outer else _STACKING_TRIPS) if is_stacking else _MOST_TRIPS
+        while trips_left and len(seen) < most_trips:
             seen.append(given)
-            if is_stacking and len(seen) == _STACKING_TRIPS // 2:
+            if is_stacking and len(seen) == most_trips // 2:
                 before = run.memory.tally()
-            if is_stacking and len(seen) == _STACKING_TRIPS:
-                yield from _in_lumps(run.memory, before, (trips_left - 1) / (_STACKING_TRIPS // 2))
+            if is_stacking and len(seen) == most_trips:
+                lumps = run.memory.repeat(before, (trips_left - 1) / (most_trips // 2))
+                yield from ((NONE, NONE, *lump) for lump in lumps)
             ended = yield from inner._trip(run, given, {own.argument for own in moving} - given.keys())
             given = {own.argument: ended.pop(own.result) for own in moving if own.result in ended}
             for block in ended.values():
@@ -184,15 +187,6 @@ class Replay:
         for buffer, size_bytes in turn.made:
             blocks[buffer] = places[buffer] if buffer in places else run.memory.arena.take(size_bytes)
             yield turn.position, buffer, size_bytes, blocks[buffer]
-
-
-def _in_lumps(memory: Memory, before: Tally, times: float) -> Iterator[Request]:
-    """Adds so many `times` what the stacks have taken since `before`, with the holes that are too small for more."""
-    now = memory.tally()
-    grown = [stack for stack, count in now.entries.items() if count > before.entries.get(stack, 0)]
-    size_bytes = int(times * (before.usable_bytes - now.usable_bytes) / _LUMPS)
-    for _ in range(_LUMPS if grown and size_bytes > 0 else 0):
-        yield NONE, NONE, size_bytes, memory.add(grown, size_bytes)
 
 
 def _turns(schedule: Schedule) -> list[_Turn]:

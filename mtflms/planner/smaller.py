@@ -105,7 +105,7 @@ class _Scaler:
 
     def _share(self, tensor: Tensor) -> float:
         now, then = self._now, self._then
-        if "stack" in tensor.role:
+        if tensor.is_a_stack:
             return then.batch / now.batch
         share = then.batch / now.batch if math.prod(tensor.shape) % now.batch == 0 else 1
         if now.lengths:

@@ -7,45 +7,53 @@ it is popped, or until its stack's last use, and a step with such entries has no
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from mtflms.planner import nursery
 from mtflms.planner.arena import Arena, Block
-from mtflms.planner.program import NONE, Op, Program, StackWay
+from mtflms.planner.program import ALIGNMENT, NONE, Op, Program, StackWay
 from mtflms.planner.state import arguments_of
 
-_ALIGNMENT = 256
+_LUMPS = 32
 _NURSED_SHARE = 0.01  # Of a card. In the nursery an entry takes three times its size.
 _SLOTS, _SLOTS_AN_OP = 512, 0.01  # A lower limit makes more slots, and each costs two ops in every step.
 
 
 class Use(NamedTuple):
-    """What an op does with a stack. The buffer has `rows` entries."""
+    """What an op does with a stack. It concerns so many `entries` of `entry_bytes` each, in or from the buffer."""
 
     stack: str
-    way: StackWay
+    way: StackWay = ""
     buffer: int = NONE
-    rows: int = 1
-
-    def entry_bytes(self, buffer_bytes: int) -> int:
-        return -(-buffer_bytes // (self.rows * _ALIGNMENT)) * _ALIGNMENT
+    entry_bytes: int = 0
+    entries: int = 1
 
 
 def uses_of(program: Program, op: Op, card: int) -> Iterator[Use]:
-    """Those of a loop are the buffers from outside that its body puts on stacks."""
+    """Those of a loop are its stacks from outside, and the buffers from outside that its body puts on any."""
     if op.loop:
-        used = {own.stack for _, own, _ in op.loop.body.all_ops() if own.stack_way and own.card == card}
         given = dict(zip(arguments_of(body := op.loop.body), op.inputs, strict=False))
-        inner = (use for own in body.ops for use in uses_of(body, own, card) if use.way == "put")
-        yield from (use._replace(buffer=program.buffer_of[given[use.buffer]]) for use in inner if use.buffer in given)
-        yield from (Use(stack, "") for stack in op.loop.stacks if stack in used)
+        for use in (use for own in body.ops for use in uses_of(body, own, card)):
+            if use.way == "put" and use.buffer in given:
+                yield _with_entry(program, use.stack, "put", given[use.buffer], card)
+        used = {own.stack for _, own, _ in body.all_ops() if own.stack_way and own.card == card}
+        yield from (Use(stack) for stack in op.loop.stacks if stack in used)
     elif op.stack and op.card == card and op.type != "Stack":
-        for tensor in {"put": op.inputs, "cut": op.inputs, "pop": op.outputs, "get": op.outputs}.get(op.stack_way, ()):
-            rows = max((1, *program.tensors[tensor].shape[:1])) if op.stack_way == "cut" else 1
-            yield Use(op.stack, op.stack_way, program.buffer_of[tensor], rows)
-        yield Use(op.stack, "")
+        tensors = {"put": op.inputs, "cut": op.inputs, "pop": op.outputs, "get": op.outputs}.get(op.stack_way, ())
+        yield from (_with_entry(program, op.stack, op.stack_way, tensor, card) for tensor in tensors)
+        yield Use(op.stack)
+
+
+def _with_entry(program: Program, stack: str, way: StackWay, tensor: int, card: int) -> Use:
+    """An entry is a whole buffer, unless it is cut. A variable or a constant that is put takes no more room."""
+    shown, buffer = program.tensors[tensor], program.tensors[owner := program.buffer_of[tensor]]
+    if way != "cut":
+        return Use(stack, way, owner, buffer.bytes * (buffer.card == card and buffer.role == "value"))
+    rows = max((1, *shown.shape[:1]))
+    return Use(stack, way, owner, -(-shown.bytes // (rows * ALIGNMENT)) * ALIGNMENT * (shown.card == card), rows)
 
 
 def small_limit(program: Program, card: int, card_bytes: int) -> int:
@@ -54,14 +62,12 @@ def small_limit(program: Program, card: int, card_bytes: int) -> int:
     for own, op, trips in program.all_ops():
         ops += trips
         for use in uses_of(own, op, card) if op.stack_way in ("put", "cut") else ():
-            if use.way and (tensor := own.tensors[use.buffer]).role == "value" and tensor.card == card:
-                size_bytes = use.entry_bytes(tensor.bytes)
-                bytes_by_size[size_bytes] += trips * use.rows * size_bytes
+            bytes_by_size[use.entry_bytes] += trips * use.entries * use.entry_bytes
     usual, most_slots = nursery.small_limit(card_bytes), max(_SLOTS, _SLOTS_AN_OP * ops)
     limit, below = usual, 0
-    for size_bytes in sorted(own for own in bytes_by_size if own <= usual):
-        if below < most_slots * (size_bytes - _ALIGNMENT) / 2:
-            limit = size_bytes - _ALIGNMENT
+    for size_bytes in sorted(own for own in bytes_by_size if 0 < own <= usual):
+        if below < most_slots * (size_bytes - ALIGNMENT) / 2:
+            limit = size_bytes - ALIGNMENT
         if (below := below + bytes_by_size[size_bytes]) > _NURSED_SHARE * card_bytes and limit < usual:
             return limit
     return usual
@@ -70,15 +76,15 @@ def small_limit(program: Program, card: int, card_bytes: int) -> int:
 def followed_bytes(program: Program, card: int) -> int:
     """Of the stacks on a card. Whole copies of a stack are not followed, and keep their room to themselves."""
     copies = Counter(op.stack for _, op, _ in program.all_ops() if op.stack_way == "copy")
-    stacks = (tensor for _, tensor in program.buffers_on(card) if "stack" in tensor.role)
+    stacks = (tensor for _, tensor in program.buffers_on(card) if tensor.is_a_stack)
     return sum(tensor.bytes // (1 + copies[program.ops[tensor.op].stack]) for tensor in stacks)
 
 
 class Tally(NamedTuple):
-    """The length of each stack, and the bytes in the holes that could take another of the latest entries."""
+    """The bytes in each stack, and the sizes of the holes."""
 
-    entries: dict[str, int]
-    usable_bytes: int
+    stacks: Counter[str]
+    holes: list[int]
 
 
 class Memory:
@@ -102,18 +108,16 @@ class Memory:
         self._entries[stack].append((size_bytes, block))
         self._more_holders[block] = self._more_holders.get(block, 0) + 1
 
-    def add(self, stacks: Collection[str], size_bytes: int) -> Block | None:
-        """A new entry, which nothing but these stacks holds."""
-        block = self.arena.take(size_bytes)
-        for stack in stacks:
-            self.put(stack, size_bytes, block)
+    def add(self, stack: str, size_bytes: int) -> Block | None:
+        """A new entry, which nothing else holds."""
+        self.put(stack, size_bytes, block := self.arena.take(size_bytes))
         self.give(block)
         return block
 
-    def entry(self, use: Use, size_bytes: int) -> Block | None:
-        """The latest of that size, for the caller to hold."""
+    def entry(self, use: Use) -> Block | None:
+        """The latest of its size, for the caller to hold."""
         entries = self._entries[use.stack]
-        at = next((at for at in reversed(range(len(entries))) if entries[at][0] == size_bytes), None)
+        at = next((at for at in reversed(range(len(entries))) if entries[at][0] == use.entry_bytes), None)
         if at is None or use.way == "pop":
             return None if at is None else entries.pop(at)[1]
         block = entries[at][1]
@@ -121,8 +125,29 @@ class Memory:
         return block
 
     def tally(self) -> Tally:
-        least_bytes = max((own[-1][0] for own in self._entries.values() if own), default=0)
-        return Tally({stack: len(own) for stack, own in self._entries.items()}, self.arena.free_bytes(least_bytes))
+        held = {stack: sum(size for size, _ in own) for stack, own in self._entries.items()}
+        return Tally(Counter(held), self.arena.holes())
+
+    def repeat(self, before: Tally, times: float) -> Iterator[tuple[int, Block | None]]:
+        """Changes each stack so many `times` more as it has since `before`, in lumps. Yields each new one.
+
+        They include the crumbs that were left between the entries, which are too small for another.
+        """
+        now = self.tally()
+        grown, shrunk = now.stacks - before.stacks, before.stacks - now.stacks
+        least_bytes = max((self._entries[stack][-1][0] for stack in grown), default=0)
+        crumbs = [sum(size for size in own.holes if size < least_bytes) for own in (before, now)]
+        share = times / _LUMPS * (1 + min(1, max(0, crumbs[1] - crumbs[0]) / max(1, grown.total())))
+        owed = dict.fromkeys(shrunk, 0.0)
+        for _ in range(_LUMPS if times else 0):
+            for stack in shrunk:
+                owed[stack] += times / _LUMPS * shrunk[stack]
+                while self._entries[stack] and self._entries[stack][-1][0] <= owed[stack]:
+                    size_bytes, block = self._entries[stack].pop()
+                    owed[stack] -= size_bytes
+                    self.give(block)
+            for stack, grown_bytes in grown.items():
+                yield (size_bytes := math.ceil(share * grown_bytes)), self.add(stack, size_bytes)
 
     def empty(self, stacks: Iterable[str]) -> None:
         for stack in stacks:

@@ -6,14 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from mtflms.planner.program import HOST, NONE, Program
+from mtflms.planner.program import ALIGNMENT, HOST, NONE, Program
 
 LEAST_BYTES = 64 << 10
 LOOKUPS = ("Gather", "ResourceGather")
 # They stay with the variable that they show.
 SHOWS = frozenset({"Identity", "RefIdentity", "ReadVariableOp", "Merge", "RefMerge", "Switch", "RefSwitch", "_SwitchN"})
 
-_LEAST_STACK_BYTES = 4 << 10
 _GOLDEN = 0.6180339887
 
 
@@ -38,9 +37,7 @@ def movable_state(program: Program, small_bytes: int = LEAST_BYTES) -> list[Piec
     for index, tensor in enumerate(program.tensors):
         if tensor.role == "value" or tensor.card == HOST or tensor.stays_because:
             continue
-        if tensor.role == "open stack" or (
-            tensor.role == "stack" and tensor.bytes > min(small_bytes, _LEAST_STACK_BYTES)
-        ):
+        if tensor.role == "open stack" or (tensor.role == "stack" and tensor.bytes > ALIGNMENT):
             stacks.append(Piece("stack", index, tensor.card, tensor.bytes))
         elif tensor.role == "variable" and tensor.bytes >= LEAST_BYTES and _can_stream(program, index):
             is_weight = _reaches_heavy_op(program, index)

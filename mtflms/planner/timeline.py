@@ -68,7 +68,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Timeline:
-    """The buffers in `size` are followed one by one. The others are small. See Note [Nursery].
+    """The buffers in `size` are followed one by one. The others are at most `small_limit`. See Note [Nursery].
 
     Attributes:
         fixed_bytes: The variables, the nursery, the `constant_bytes` and the `stack_bytes`.
@@ -76,7 +76,7 @@ class Timeline:
         gated: Those that arrive just before the step that lists them, and no sooner. See Note [Receives].
         is_irregular: Whether its requests differ from one time to the next, by a branch or by what a loop carries.
         small_bytes: The most that the small buffers take at once, and `largest_small_bytes` that one of them does.
-        stacked_bytes: The small buffers that it puts on stacks which stay on the card.
+        small_entry_bytes: The small buffers that it puts on stacks which stay on the card.
         early: The unchained ops that would make a small buffer before the nursery is there.
         late: The ops that can wait for the end of the nursery, since nothing waits for them.
     """
@@ -92,10 +92,16 @@ class Timeline:
     stack_bytes: int = 0
     small_bytes: int = 0
     largest_small_bytes: int = 0
-    stacked_bytes: int = 0
+    small_limit: int = 0
+    small_entry_bytes: int = 0
     early: tuple[int, ...] = ()
     late: tuple[int, ...] = ()
     nursery: Nursery = field(default_factory=Nursery)
+
+    @property
+    def bottom_bytes(self) -> int:
+        """Those of the fixed bytes that lie below all else. See Note [Entries]."""
+        return self.fixed_bytes - self.stack_bytes
 
     @cached_property
     def is_replayed_exactly(self) -> bool:

@@ -113,7 +113,7 @@ def describe_plan(device: Device, plan: Plan, card: int, state_bytes: int = 0) -
             reason = "the card cannot keep all of the state, so it lives on the host and is loaded for each use"
             is_loaded = changes.get(tensor.name, {}).get("at_planned_peak", False)
             changes[tensor.name] = {"action": "streamed", "reason": reason, "at_planned_peak": is_loaded}
-        elif "stack" in tensor.role and tensor.card == HOST:
+        elif tensor.is_a_stack and tensor.card == HOST:
             reason = "a loop keeps it from each iteration, and it waits on the host"
             changes[tensor.name] = {"action": "swapped", "reason": reason, "at_planned_peak": False}
     times, usage = _usage_over_time(plan, card)

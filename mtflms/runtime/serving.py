@@ -9,7 +9,7 @@ from mtflms.errors import ConfigError
 from mtflms.graph.nodes import Shape, needed_by, port, producer
 from mtflms.graph.op_types import VARIABLES, is_pure
 from mtflms.graph.step import Step
-from mtflms.planner import fit, nursery
+from mtflms.planner import fit
 from mtflms.planner.state import LEAST_BYTES
 from mtflms.runtime.plan import Plan
 
@@ -33,7 +33,7 @@ def serves_fetches(plan: Plan, step: Step) -> bool:
 
     # Beside a plan, it has to fit into the nursery.
     rooms = plan.decision.fitted.plan.cards.values() if plan.decision.fitted else ()
-    small_bytes = min((nursery.small_limit(card.room.card_bytes) for card in rooms), default=LEAST_BYTES)
+    small_bytes = min((card.schedule.timeline.small_limit for card in rooms), default=LEAST_BYTES)
 
     def is_small(name: str) -> bool:
         specs = [*context.specs[name], *(context.specs[producer(t)][port(t)] for t in own.nodes[name].inputs)]

@@ -15,7 +15,7 @@ from mtflms.errors import ConfigError
 from mtflms.saved_vocabulary import AddedToken
 from tests.convert import tiny
 from tests.convert.test_command import here  # noqa: F401
-from tests.convert.test_export import export
+from tests.convert.test_export import export, refusal
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -61,6 +61,12 @@ def test_a_t5_keeps_them_from_any_file(tmp_path, file):
         AddedToken(FIRST + 1, "<hl>", special=True, normalized=False),
     )
     assert listed(export(tmp_path)[2]) == {FIRST: ("{", False), FIRST + 1: ("<hl>", True)}
+
+
+def test_a_vocabulary_that_would_move_them_is_not_exported(tmp_path, capsys):
+    assert main(["convert", str(t5_with(tmp_path, {FIRST: "{"})), "ours"]) == 0
+    (tmp_path / "other.model").write_bytes(tiny.sentencepiece_model(has_sentinels=True))
+    assert "not its place" in refusal(tmp_path, capsys, "--vocab", "other.model")
 
 
 def test_what_transformers_lists_for_every_t5_adds_nothing(tmp_path):

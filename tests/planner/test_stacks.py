@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from mtflms.planner import replay
 from mtflms.planner.allocator import failed_requests
 from mtflms.planner.arena import Arena
 from mtflms.planner.fit import fit
@@ -17,9 +18,9 @@ from tests.planner.programs import TINY, Builder, rooms
 KEPT = {"stack": "kept", "pure": False}
 
 
-def loop(b, x, body, made, trips):
+def loop(b, x, body, made, trips, stacks=("kept",)):
     (result,) = b.loop(body.finish_body([made]), [x], [], trips)
-    b.ops[-1] = b.ops[-1]._replace(loop=b.ops[-1].loop._replace(stacks=("kept",)))
+    b.ops[-1] = b.ops[-1]._replace(loop=b.ops[-1].loop._replace(stacks=stacks))
     return result
 
 
@@ -52,6 +53,53 @@ def test_entries_keep_their_places_until_they_are_popped(trips):
     found = places(stacking(trips, MIB, 20 * MIB, 30 * MIB))
     assert (20 + trips) * MIB <= found["between:0"] <= (24 + trips) * MIB
     assert found["after:0"] < 4 * MIB
+
+
+def handing_over(seed):
+    """Beside a stack with one large entry, a loop fills a second stack, and another moves that into a third."""
+    chance, b, filling, moving = random.Random(seed), Builder(), Builder(), Builder()
+    trips, large_bytes = chance.randint(60, 200), chance.randint(8, 128) * MIB
+    x = b.op(b.op(b.batch(TINY), size=large_bytes), size=0, stack="large", stack_way="put", pure=False)
+    x = b.op(b.op(x, size=chance.randint(20, 120) * MIB))
+    entry = filling.op(filling.argument(b, x, carried=True))
+    x = loop(b, x, filling, filling.op(entry, filling.op(entry, size=0, stack_way="put", **KEPT)), trips)
+    x = b.op(b.op(x, size=300 * MIB, name="filled"))
+    carried = moving.argument(b, x, carried=True)
+    entry = moving.op(carried, moving.op(carried, stack_way="pop", **KEPT))
+    pushed = moving.op(entry, size=0, stack="third", stack_way="put", pure=False)
+    x = loop(b, x, moving, moving.op(entry, pushed), trips, ("kept", "third"))
+    end = b.op(b.op(x, size=300 * MIB, name="moved", stack="third", pure=False), stack="large", pure=False)
+    for stack, size_bytes in {"large": large_bytes, "kept": trips * MIB, "third": trips * MIB}.items():
+        b.add(Op("", "Stack", 0, orderable=False, pure=False, stack=stack), [{"bytes": size_bytes, "role": "stack"}])
+    return b.finish([end])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_lumps_end_about_where_all_the_trips_would(seed, monkeypatch):
+    lumped = places(program := handing_over(seed))
+    monkeypatch.setattr(replay, "_STACKING_TRIPS", 1000)
+    exact = places(program)
+    for name in ("filled:0", "moved:0"):
+        assert exact[name] - 4 * MIB <= lumped[name] <= exact[name] + 16 * MIB
+
+
+def test_rows_that_are_cut_from_a_variable_are_followed_and_their_reader_is_not_repeated():
+    b = Builder()
+    table = b.variable(100 * MIB)
+    b.tensors[table] = b.tensors[table]._replace(shape=(100, MIB // 4))
+    read = b.op(b.op(table, size=0, stack_way="cut", **KEPT), size=20 * MIB, name="read", stack="kept")
+    b.add(Op("", "Stack", 0, orderable=False, **KEPT), [{"bytes": 100 * MIB, "role": "stack"}])
+    program = b.finish([b.op(read, size=TINY)])
+    assert places(program)["read:0"] == 100 * MIB
+    steps = Planner(program, rooms(program, 400 * MIB)).timelines[0].steps
+    assert [step.repeatable for step in steps if step.op == b[read]] == [False]
+
+
+def test_a_budget_that_is_offered_moves_a_tiny_stack_as_the_refused_one_did():
+    program = stacking(3, 512, 6 * MIB, 47 * MIB)
+    with pytest.raises(NoRoomError) as refusal:
+        fit(program, rooms(program, MIB))
+    assert fit(program, rooms(program, refusal.value.needed_bytes)).on_host
 
 
 def test_a_stack_goes_to_the_host_where_it_would_cut_the_free_memory_in_two():
@@ -97,10 +145,10 @@ def test_a_block_is_free_once_its_maker_and_each_stack_have_let_go(seed):
             held.append(block := memory.arena.take(4))
             assert held.count(block) == 1
         elif way in ("pop", "get"):
-            held += filter(None, [memory.entry(Use(stack, way), 4)])
+            held += filter(None, [memory.entry(Use(stack, way, entry_bytes=4))])
         elif held and way == "put":
             memory.put(stack, 4, chance.choice(held))
         elif held:
             memory.give(held.pop(chance.randrange(len(held))))
     memory.empty("ab")
-    assert memory.arena.free_bytes(0) == 1000 - 4 * len(set(held))
+    assert sum(memory.arena.holes()) == 1000 - 4 * len(set(held))

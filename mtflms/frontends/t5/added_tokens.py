@@ -31,16 +31,16 @@ class WithAddedTokens(seqio.SentencePieceVocabulary):
         self._ids = {word: number for number, word in enumerate(words) if SENTINEL.fullmatch(word)}
         special = (proto.SentencePiece.CONTROL, proto.SentencePiece.UNKNOWN)
         self._ids |= {own.piece: number for number, own in enumerate(proto.pieces) if own.type in special}
+        if lost := saved_vocabulary.misplaced(added, [own.piece for own in proto.pieces]):
+            raise ConfigError(
+                f"The model has {lost.content!r} at the id {lost.id:,}, and {path} with {extra_ids} sentinels "
+                "does not leave it that place.",
+                "Unbind SentencePiece.model_file and SentencePiece.extra_ids.",
+            )
         for token in added:
+            self._ids[token.content] = token.id
             if token.id >= self._size:
                 proto.pieces.add(piece=token.content, type=proto.SentencePiece.USER_DEFINED)
-            if token.id >= len(proto.pieces) or proto.pieces[token.id].piece != token.content:
-                raise ConfigError(
-                    f"The model has {token.content!r} at the id {token.id:,}, and {path} with {extra_ids} sentinels "
-                    "does not leave it that place.",
-                    "Unbind SentencePiece.model_file and SentencePiece.extra_ids.",
-                )
-            self._ids[token.content] = token.id
         self.added, self._content = tuple(added), proto.SerializeToString()
         # Backwards, a token comes before each that it begins with.
         self._pattern = "|".join(map(re.escape, sorted(self._ids, reverse=True)))

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 
 import tensorflow.compat.v1 as tf
 
-from mtflms.graph.control_flow import Conditions
 from mtflms.graph.nodes import ON_HOST_BY_PLAN, SCOPE, Node, behind, identity, producer, reached_from
 from mtflms.graph.op_types import names
 from mtflms.graph.placer import host_of
@@ -55,9 +54,8 @@ def _partners(step: Step) -> Iterator[list[Node]]:
         size, group, key = _keys(step, node)
         turns[group, key, node.device] += 1
         groups[size, node.op, group, key, turns[group, key, node.device]].append(node)
-    conditions = Conditions(step.nodes if groups else {})
     for (size, *_), partners in groups.items():
-        if size == len(partners) > 1 and len({conditions.of_node(own.name) for own in partners}) == 1:
+        if size == len(partners) > 1 and len({step.conditions.of_node(own.name) for own in partners}) == 1:
             yield partners
 
 

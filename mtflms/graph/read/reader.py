@@ -24,10 +24,9 @@ from mtflms.graph.read.shapes import OPAQUE_TYPES, Specs
 from mtflms.graph.stacks import way_of
 from mtflms.graph.step import Step
 from mtflms.graph.variables import copied_on_read, variable_of
-from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program, Tensor, Work
+from mtflms.planner.program import ALIGNMENT, HOST, NONE, RECEIVE, Op, Program, Tensor, Work
 
 _EXCLUDED = "SwapConfig.exclude has"
-_ALIGNMENT = 256  # The allocator rounds every request up to this.
 _NEVER_TWICE = frozenset({"Placeholder", "PlaceholderWithDefault", "LoopCond"})
 # These wait for another process. In a chain they would stall the card, and could deadlock with another rank's order.
 # And a placeholder that is fed is cut out of the graph, with its edges.
@@ -117,7 +116,7 @@ class Context:
 
 
 def aligned(size_bytes: int) -> int:
-    return -(-size_bytes // _ALIGNMENT) * _ALIGNMENT
+    return -(-size_bytes // ALIGNMENT) * ALIGNMENT
 
 
 class Builder:
