@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from mtflms.planner import stacks
 from mtflms.planner.early_places import is_unwieldy
 from mtflms.planner.estimates import worst_order_bytes
 from mtflms.planner.nursery import small_limit
@@ -110,10 +111,13 @@ def _state(
 ) -> tuple[list[Piece], list[Piece]]:
     """What has to be on the host, and what may go there."""
     settled, state = [], []
+    scalars = {stack for card in budgets for stack in stacks.of_many_scalars(program, card)}
     may_move = {"stack": True, "loop input": offload_state, "variable": offload_state and on_host is None}
     for piece in movable_state(program, small_limit(min(room.card_bytes for room in budgets.values()))):
         tensor = program.tensors[piece.key] if piece.kind != "loop input" else None
-        if tensor and (tensor.role == "open stack" or tensor.name in (on_host or ())):
+        if tensor and (
+            tensor.role == "open stack" or tensor.name in (on_host or ()) or program.ops[tensor.op].stack in scalars
+        ):
             settled.append(piece)
         elif may_move[piece.kind]:
             state.append(piece)

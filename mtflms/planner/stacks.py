@@ -19,7 +19,7 @@ from mtflms.planner.state import arguments_of
 
 _LUMPS = 32
 _NURSED_SHARE = 0.01  # Of a card. In the nursery an entry takes three times its size.
-_SLOTS, _SLOTS_AN_OP = 512, 0.01  # A lower limit makes more slots, and each costs two ops in every step.
+_SLOTS = 512  # A lower limit makes more slots, and each costs two ops in every step.
 
 
 class Use(NamedTuple):
@@ -56,17 +56,31 @@ def _with_entry(program: Program, stack: str, way: StackWay, tensor: int, card: 
     return Use(stack, way, owner, -(-shown.bytes // (rows * ALIGNMENT)) * ALIGNMENT * (shown.card == card), rows)
 
 
+def _entries(program: Program, card: int) -> Iterator[tuple[Use, int]]:
+    """What makes entries, with their number in a step."""
+    for own, op, trips in program.all_ops():
+        if op.stack_way in ("put", "cut"):
+            yield from ((use, trips * use.entries) for use in uses_of(own, op, card) if use.entry_bytes)
+
+
+def of_many_scalars(program: Program, card: int) -> set[str]:
+    """The stacks that had better be on the host. No limit is below their entries, so they would fill the nursery.
+
+    A scalar that outlives the step would then get a slot far up the card, and be in the way of the next plan.
+    """
+    entries = list(_entries(program, card))
+    scalars = {use.stack for use, _ in entries} - {use.stack for use, _ in entries if use.entry_bytes > ALIGNMENT}
+    return scalars if sum(count for use, count in entries if use.stack in scalars) > _SLOTS / 2 else set()
+
+
 def small_limit(program: Program, card: int, card_bytes: int) -> int:
     """The nursery's usual limit, or a lower one where the entries below it would make the nursery too large."""
-    bytes_by_size, ops = Counter[int](), 0
-    for own, op, trips in program.all_ops():
-        ops += trips
-        for use in uses_of(own, op, card) if op.stack_way in ("put", "cut") else ():
-            bytes_by_size[use.entry_bytes] += trips * use.entries * use.entry_bytes
-    usual, most_slots = nursery.small_limit(card_bytes), max(_SLOTS, _SLOTS_AN_OP * ops)
+    bytes_by_size, usual = Counter[int](), nursery.small_limit(card_bytes)
+    for use, count in _entries(program, card):
+        bytes_by_size[use.entry_bytes] += count * use.entry_bytes
     limit, below = usual, 0
-    for size_bytes in sorted(own for own in bytes_by_size if 0 < own <= usual):
-        if below < most_slots * (size_bytes - ALIGNMENT) / 2:
+    for size_bytes in sorted(own for own in bytes_by_size if own <= usual):
+        if below < _SLOTS * (size_bytes - ALIGNMENT) / 2:
             limit = size_bytes - ALIGNMENT
         if (below := below + bytes_by_size[size_bytes]) > _NURSED_SHARE * card_bytes and limit < usual:
             return limit

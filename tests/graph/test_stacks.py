@@ -13,6 +13,7 @@ from mtflms.graph import optimize
 from mtflms.graph.capture.session_graph import SessionGraph
 from mtflms.graph.passes import loop_invariants
 from mtflms.graph.read import shapes
+from mtflms.runtime import journal
 from mtflms.units import MIB
 from tests.generated import stress
 from tests.graph import models, runs
@@ -127,6 +128,25 @@ def test_what_no_gradient_reads_is_not_stacked_up(unread):
     assert min(unread["moved"].values()) > 0
     assert unread["card"]["peak_bytes"] < 1.1 * unread["stock_peak_bytes"]
     assert unread["report"]["devices"][0]["to_host_bytes"] == 0
+
+
+@child.case
+def counters():
+    """The gradient needs the counter of each trip."""
+
+    def build():
+        weight = _weight()
+        rows = tf.map_fn(lambda row: tf.tanh(row[None] @ weight)[0], _start() @ weight)
+        return _trained(_deep(rows, weight))
+
+    found = compared(build, mtflms.SwapConfig("8MiB"), steps=2)
+    stacks = (row for row in journal.latest().devices[0].tensors if row.name.endswith("/contents"))
+    return found | {"of_int32": sorted({row.action for row in stacks if row.dtype == "int32"})}
+
+
+def test_a_stack_of_counters_waits_on_the_host(counters):
+    assert_all_move_as_in_stock(counters)
+    assert counters["of_int32"] == ["swapped"]
 
 
 def test_entries_that_stay_on_the_card_leave_no_wide_layer_without_room(tmp_path):

@@ -127,6 +127,12 @@ def test_many_small_entries_need_little_more_than_their_bytes():
     assert fitted.plan.cards[0].peak_bytes < 640 * MIB
 
 
+def test_many_scalars_wait_on_the_host_and_leave_the_nursery_small():
+    few, many = (fit(own, rooms(own, 64 * MIB)) for own in (stacking(n, TINY, MIB, MIB) for n in (20, 2000)))
+    assert (len(few.on_host), len(many.on_host)) == (0, 1)
+    assert many.plan.cards[0].schedule.timeline.nursery.slots < 20
+
+
 def test_the_nursery_has_room_for_the_rows_that_a_large_tensor_is_cut_into():
     b = Builder()
     x = b.op(b.batch(TINY))

@@ -163,8 +163,7 @@ def _add_stack(builder: Builder, stack: Stack, times: Mapping[str, int | None]) 
     size_bytes = (1 + stack.copies) * sum(size * (1 if count is None else count) for size, count in sizes)
     is_open = any(count is None and size >= _NOTABLE_BYTES for size, count in sizes)
     fields: dict[str, Any] = {"role": "open stack" if is_open and stack.is_movable else "stack"}
-    if not stack.is_movable:
-        fields["stays_because"] = "an op that cannot move to the host uses it"
+    fields["stays_because"] = "" if stack.is_movable else "an op that cannot move to the host uses it"  # Of any type.
     inputs = tuple({_variable_read(builder, put.tensor) for put in puts})
     if len(inputs) == 1 and inputs[0] != NONE and {builder.tensors[inputs[0]].card} == cards:
         fields, size_bytes = {"view_of": inputs[0]}, 0
