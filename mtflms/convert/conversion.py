@@ -53,7 +53,11 @@ class Conversion:
             ("Left out, since the TensorFlow model has no place for them", dropped),
             ("Not in the model, so a program that uses them starts them at random", absent),
         )
-        return self.recipe.warnings + [f"{what}: {some(names)}." for what, names in lists if names]
+        return (
+            self.recipe.warnings
+            + [weight.if_other for weight, name in self.weights if weight.if_other and name != weight.sources[0]]
+            + [f"{what}: {some(names)}." for what, names in lists if names]
+        )
 
     def write(self, advance: Callable[[int], None] = lambda parameters: None) -> None:
         """`advance` is told the size of each tensor that is done."""

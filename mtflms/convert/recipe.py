@@ -25,6 +25,7 @@ class Weight:
     shape: Shape
     transposed: bool = False
     optional: bool = False
+    if_other: str = ""  # A warning for when it is not from the first of its sources.
 
     @property
     def written_shape(self) -> Shape:

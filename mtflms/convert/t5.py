@@ -30,6 +30,10 @@ _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_to
 # The first T5 files carry a position bias for cross-attention that no model has ever read.
 _UNUSED = r"(shared|.*\.embed_tokens|lm_head|.*\.EncDecAttention\.relative_attention_bias)\.weight"
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu", "silu": "swish", "swish": "swish"}
+_NO_HEAD = (
+    "The model has no lm_head, so its embedding is used for one, as in Transformers. Flan-T5, v1.1 and mT5 have their "
+    "own, which Transformers 5 can lose in resize_token_embeddings. Check the saved model's loss there."
+)
 _SMALLEST_FACTORED_DIMENSION = 128
 _IMPORTS = (
     "optimize",
@@ -173,7 +177,13 @@ def weights(model: Model) -> Iterator[Weight]:
                     yield Weight(f"{ours}/{layer}/{name}{suffix}", sources, shape, transposed=True)
         yield Weight(f"{stack}/rms_norm/scale", (f"{stack}.final_layer_norm.weight",), (model.d_model,))
     if model.softmax_sources:
-        yield Weight("decoder/logits/kernel", model.softmax_sources, (model.vocab_size, model.d_model), transposed=True)
+        yield Weight(
+            "decoder/logits/kernel",
+            model.softmax_sources,
+            (model.vocab_size, model.d_model),
+            transposed=True,
+            if_other=_NO_HEAD,
+        )
 
 
 def _matrices(model: Model, layer: str, block: int) -> dict[str, Shape]:

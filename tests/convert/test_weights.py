@@ -86,3 +86,11 @@ def test_berts_text_files_are_read_as_people_save_them(tmp_path, form):
     files = Conversion.prepare(str(model), tmp_path / "out").recipe.files
     assert files["vocab.txt"].split("\n") == [*tiny.TOKENS, ""]
     assert json.loads(files["bert_config.json"])["hidden_size"] == 16
+
+
+@pytest.mark.parametrize("has_a_head", [False, True])
+def test_an_embedding_that_stands_in_for_an_unscaled_head_is_warned_of(tmp_path, has_a_head):
+    config = tiny.FLAN | {"tie_word_embeddings": True, "scale_decoder_outputs": False}
+    weights = {name: own for name, own in tiny.t5_weights(config).items() if has_a_head or "lm_head" not in name}
+    warnings = Conversion.prepare(str(tiny.save(tmp_path / "hf", config, weights)), tmp_path / "out").warnings()
+    assert ["no lm_head" in own for own in warnings] == [True] * (not has_a_head)

@@ -14,6 +14,7 @@ from mtflms.frontends.t5.tsv import Table
 from mtflms.units import MIB
 
 PART_BYTES = 16 * MIB
+STAND_INS = {"\t": "\ufdd0", "\n": "\ufdd1"}  # For those inside a cell. Unicode keeps these two for such uses.
 
 _ROW_BYTES = 256  # About what tf.data needs to hold a row in a buffer, besides its text.
 _MAX_PARTS = 200  # They are all open at once, and macOS allows 256 files.
@@ -42,7 +43,7 @@ def write(table: Table, path: Path, may_reorder: bool) -> Copy:
             files = [stack.enter_context(each.open("w", encoding="utf-8", newline="")) for each in partials]
             for source, target in table.pairs:
                 at = int(chance.random() * len(files))
-                files[at].write(f"{source}\t{target}\n")
+                files[at].write(f"{_escaped(source)}\t{_escaped(target)}\n")
                 dealt[at] += 1
         if may_reorder:
             for old in {path, *path.parent.glob(f"{path.stem}.part-*.tsv")} - set(parts):
@@ -52,3 +53,9 @@ def write(table: Table, path: Path, may_reorder: bool) -> Copy:
             f"Cannot copy {table.path} to {path.parent}: {error.strerror}.", "Make room there for the table's text."
         ) from None
     return Copy(tuple(parts), max(dealt) if may_reorder else math.ceil(rows / count))
+
+
+def _escaped(cell: str) -> str:
+    for character, stand_in in STAND_INS.items():
+        cell = cell.replace(character, stand_in)
+    return cell

@@ -33,6 +33,7 @@ class DelimitedFile:
     delimiter: str = "\t"
     is_quoted: bool = True
     findings: tuple[Finding, ...] = ()
+    kept: str = ""  # As for `one_line`.
 
     @classmethod
     def settle(cls, path: Path, is_csv: bool, task: TsvTask) -> DelimitedFile:
@@ -53,7 +54,7 @@ class DelimitedFile:
                     f"{self.path}, line {number}, starts a cell with a quote and does not end it with one ({cells}).",
                     f"Correct the line. If quotes are part of the text: {flag(quoted=False)}",
                 )
-            if any(cells := [one_line(cell) for cell in cells]):
+            if any(cells := [one_line(cell, self.kept) for cell in cells]):
                 yield number, cells
 
     def records(self) -> Iterator[tuple[int, str, list[str] | csv.Error]]:
@@ -80,9 +81,12 @@ class DelimitedFile:
             yield number, text, cells
 
 
-def one_line(cell: str) -> str:
-    has_break = "\n" in cell or "\t" in cell or "\r" in cell
-    return (re.sub(r"[\t\r\n]+", " ", cell) if has_break else cell).strip()
+def one_line(cell: str, kept: str = "") -> str:
+    """But for the `kept` characters, where they are inside it."""
+    if "\n" not in cell and "\t" not in cell and "\r" not in cell:
+        return cell.strip()
+    breaks = "".join(own for own in "\t\r\n" if own not in kept)
+    return re.sub(f"[{breaks}]+", " ", cell.replace("\r\n", "\n")).strip()
 
 
 def _lines(path: Path, encoding: Encoding) -> Iterator[str]:

@@ -34,7 +34,7 @@ def objects(path: Path, encoding: Encoding) -> Iterator[tuple[int, dict[str, obj
         yield number, fields
 
 
-def text_of(fields: Mapping[str, object], name: str, place: str) -> str:
+def text_of(fields: Mapping[str, object], name: str, place: str, kept: str = "") -> str:
     """One field as a table's cell would hold it. `place` is the file and line, for an error."""
     if name not in fields:
         raise ConfigError(f"{place}, has no field {name!r}.", "Add the field, or remove the line.")
@@ -48,7 +48,7 @@ def text_of(fields: Mapping[str, object], name: str, place: str) -> str:
         raise ConfigError(
             f"{place}, has half of a surrogate pair in {name!r}.", "Remove that \\u escape, or the line."
         ) from None
-    return one_line(text)
+    return one_line(text, kept)
 
 
 def _flattened(value: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -44,7 +44,9 @@ def register_if_named(
         raise ConfigError(f"This run reads the split {split!r}, which has no file.", gin_flag(binding, value))
     chosen = chooser.choose(NAME)
     inputs, targets = chosen if isinstance(chosen, tuple) else (chosen, chosen)
-    table = {each: _read(path) for each, path in paths.items()}[split]
+    added = "".join(token.content for token in getattr(targets, "added", ()))
+    kept = "".join(own for own in copies.STAND_INS if own in added)
+    table = {each: _read(path, kept) for each, path in paths.items()}[split]
     _show(table)
     for finding in spelling.findings(table, inputs, targets):
         journal.note(finding)
@@ -54,16 +56,22 @@ def register_if_named(
     def lines(split: str, shuffle_files: bool, seed: int | None = None) -> tf.data.Dataset:
         return lines_of(copy, shuffle_files, seed)
 
+    def as_predicted(text: str | bytes, is_target: bool = False, **_: object) -> str | bytes:
+        """No ids say whether a space stood beside an added token, so a right prediction can differ from the table."""
+        return targets.decode(targets.encode(text)) if is_target else text
+
     seqio.TaskRegistry.add(
         NAME,
         source=seqio.FunctionDataSource(lines, splits=[split], num_input_examples={split: len(table.pairs)}),
         preprocessors=[
             _split_at_tab,
+            *[_restore_breaks] * bool(kept),
             *[_cut_long_cells] * is_training,
             seqio.preprocessors.tokenize,
             seqio.preprocessors.append_eos_after_trim,
         ],
         output_features={"inputs": seqio.Feature(inputs), "targets": seqio.Feature(targets)},
+        postprocess_fn=as_predicted if added else None,
         metric_fns=[metrics.sequence_accuracy, metrics.bleu],
     )
 
@@ -104,8 +112,8 @@ def clean_stock_tsv_files(folder: Path) -> None:
             gin_state.bind(gin_state.key_of(binding), paths)
 
 
-def _read(path: str) -> tsv.Table:
-    table = tsv.read(Path(path).expanduser())
+def _read(path: str, kept: str = "") -> tsv.Table:
+    table = tsv.read(Path(path).expanduser(), kept=kept)
     for finding in table.findings:
         journal.note(finding)
     return table
@@ -120,6 +128,13 @@ def _show(table: tsv.Table) -> None:
 def _split_at_tab(line: tf.Tensor) -> dict[str, tf.Tensor]:
     source, target = tf.io.decode_csv(line, [""] * 2, field_delim="\t", use_quote_delim=False)
     return {"inputs": source, "targets": target}
+
+
+@seqio.map_over_dataset
+def _restore_breaks(cells: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    for character, stand_in in copies.STAND_INS.items():
+        cells = {name: tf.strings.regex_replace(cell, stand_in, character) for name, cell in cells.items()}
+    return cells
 
 
 def _cut_long_cells(dataset: tf.data.Dataset, sequence_length: Mapping[str, int] | None) -> tf.data.Dataset:

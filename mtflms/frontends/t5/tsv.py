@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mtflms.errors import ConfigError
@@ -36,7 +36,7 @@ class _Source:
 
 @dataclass(frozen=True)
 class Pairs:
-    """A table's inputs and targets, each on one line. They are not held, but read again whenever they are asked for."""
+    """A table's inputs and targets. They are not held, but read again whenever they are asked for."""
 
     count: int
     examples: Callable[[], Iterator[_Example]]
@@ -70,8 +70,11 @@ class Table:
         return f"{self.path} has {count} ({self.layout}). The first:\n  input:  {source}\n  target: {target}"
 
 
-def read(path: str | Path, task: TsvTask | None = None) -> Table:
-    """Checks a whole table. Raises ConfigError with the line and the cure if it is wrong, or can be read two ways."""
+def read(path: str | Path, task: TsvTask | None = None, kept: str = "") -> Table:
+    """Checks a whole table. Raises ConfigError with the line and the cure if it is wrong, or can be read two ways.
+
+    A tab or a line break inside a cell becomes a space, unless it is among the `kept`.
+    """
     path, task = Path(path), task or TsvTask()
     suffix = path.suffix.lower()
     if suffix in _NOT_TEXT and not task.format:
@@ -79,7 +82,10 @@ def read(path: str | Path, task: TsvTask | None = None) -> Table:
     if path.is_fifo():
         raise ConfigError(f"{path} is a pipe, and a table is read more than once.", "Save it to a file first.")
     kind = task.format or _FORMAT_BY_SUFFIX.get(suffix, "tsv")
-    source = _objects(path, task) if kind == "jsonl" else _rows(DelimitedFile.settle(path, kind == "csv", task), task)
+    if kind == "jsonl":
+        source = _objects(path, task, kept)
+    else:
+        source = _rows(replace(DelimitedFile.settle(path, kind == "csv", task), kept=kept), task)
     count = input_characters = target_characters = half_empty = first_half_empty = 0
     for number, given, target in source.examples():
         count += 1
@@ -108,7 +114,7 @@ def _layout(kind: str, table: columns.Columns, source: int, target: int) -> str:
     return f"{kind}; input {table.label(source)!r}, target {table.label(target)!r}"
 
 
-def _objects(path: Path, task: TsvTask) -> _Source:
+def _objects(path: Path, task: TsvTask, kept: str) -> _Source:
     encoding = task.text_encoding()
     first = [list(fields) for _, fields in itertools.islice(json_lines.objects(path, encoding), 2)]
     if not first:
@@ -125,7 +131,11 @@ def _objects(path: Path, task: TsvTask) -> _Source:
     def examples() -> Iterator[_Example]:
         for number, fields in json_lines.objects(path, encoding):
             place = f"{path}, line {number}"
-            yield number, json_lines.text_of(fields, source, place), json_lines.text_of(fields, target, place)
+            yield (
+                number,
+                json_lines.text_of(fields, source, place, kept),
+                json_lines.text_of(fields, target, place, kept),
+            )
 
     return _Source(examples, _layout("JSON Lines", table, *chosen))
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 
+import gin
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
@@ -17,6 +18,7 @@ compat.install()
 
 import seqio  # noqa: E402
 
+from mtflms.frontends.t5 import task  # noqa: E402
 from mtflms.frontends.t5 import vocabulary as choosing  # noqa: E402
 from mtflms.frontends.t5.added_tokens import WithAddedTokens  # noqa: E402
 
@@ -87,3 +89,27 @@ def test_a_run_takes_them_from_its_start_and_keeps_them(path, tmp_path, monkeypa
     with pytest.raises(ConfigError, match="goes with added tokens"):
         dataclasses.replace(later, bound_vocabulary=seqio.SentencePieceVocabulary(path, 2)).files_to_keep()
     assert [note.code for note in notes] == ["added_tokens_unused"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '{"input": "a\\tfox", "target": "a < dog\\r\\nbox"}'),
+        ("a.csv", 'input,target\n"a\tfox","a < dog\r\nbox"'),
+    ],
+)
+def test_a_table_keeps_an_added_line_break_and_a_right_prediction_equals_its_target(path, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    gin.bind_parameter("TsvTask.validation", str(tmp_path / name))
+    chooser = choosing.Chooser(str(tmp_path), (path.rpartition("/")[0],), None, None, False)
+    task.register_if_named("tsv", "validation", False, chooser, tmp_path / "copies")
+    try:
+        registered = seqio.TaskRegistry.get("tsv")
+        (example,) = registered.get_dataset(None, "validation", shuffle=False).as_numpy_iterator()
+    finally:
+        seqio.TaskRegistry.remove("tsv")
+        gin.clear_config()
+    assert (example["inputs_pretokenized"], example["targets_pretokenized"]) == (b"a fox", b"a < dog\nbox")
+    assert FIRST + CONTENTS.index("\n") in example["targets"]
+    target = registered.postprocess_fn(example["targets_pretokenized"].decode(), example=example, is_target=True)
+    assert target == chooser.choose().decode(example["targets"].tolist())
