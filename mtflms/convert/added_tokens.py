@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from mtflms.convert.recipe import some
 from mtflms.convert.source import Settings, Source
 from mtflms.errors import ConfigError
 from mtflms.saved_vocabulary import MAX_ADDED_TOKENS, AddedToken, misplaced
@@ -38,6 +39,10 @@ def check(added: Sequence[AddedToken], known: Sequence[str], rows: int, model: s
         fix = "Call model.resize_token_embeddings(len(tokenizer)) in Transformers, and save both again."
     if own:
         raise ConfigError(f"The tokenizer of {model} adds {own.content[:80]!r} with the id {own.id:,}, {problem}.", fix)
+
+
+def named(added: Sequence[AddedToken]) -> str:
+    return some([repr(token.content[:80]) for token in added])
 
 
 def as_settings(added: Sequence[AddedToken]) -> dict[str, object]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mtflms.convert import added_tokens
-from mtflms.convert.recipe import MAX_LAYERS, TOKENIZER_FILE_NAME, Recipe, Shape, Weight, some
+from mtflms.convert.recipe import MAX_LAYERS, TOKENIZER_FILE_NAME, Recipe, Shape, Weight
 from mtflms.convert.source import MAX_TEXT_BYTES, Settings, Source
 from mtflms.errors import ConfigError
 from mtflms.files import read_text
@@ -37,17 +37,16 @@ def recipe(source: Source, config: Settings, folder: Path) -> Recipe:
     ]
     if added := added_to(tokens, source, tokenizer, model):
         tokens += [token.content for token in added if token.id >= len(tokens)]
-        if odd := [
-            repr(own.content[:80]) for own in added if not re.fullmatch(r"\S(.*\S)?", own.content.replace("\r", "\n"))
-        ]:
+        if odd := [own for own in added if not re.fullmatch(r"\S(.*\S)?", own.content.replace("\r", "\n"))]:
             raise ConfigError(
-                f"vocab.txt cannot hold added tokens with a line break, or a space at an end: {some(odd)}.",
+                "vocab.txt cannot hold added tokens with a line break, or a space at an end: "
+                f"{added_tokens.named(odd)}.",
                 "Rename them in the tokenizer's files, and in your text.",
                 code="unsupported_model",
             )
         warnings.append(
             "Google's tokenizer finds an added token only at the start of a word, and never one with a space or "
-            f"punctuation, so some text will be split otherwise: {some([repr(token.content[:80]) for token in added])}."
+            f"punctuation, so some text will be split otherwise: {added_tokens.named(added)}."
         )
     epsilon = config.fraction("layer_norm_eps", EPSILON)
     drift = f"layer_norm_eps is {epsilon}, and Google's BERT always uses {EPSILON}: outputs will differ a little."

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mtflms import saved_vocabulary
 from mtflms.convert import added_tokens, pieces
-from mtflms.convert.recipe import MAX_LAYERS, TOKENIZER_FILE_NAME, Recipe, Shape, Weight, some
+from mtflms.convert.recipe import MAX_LAYERS, TOKENIZER_FILE_NAME, Recipe, Shape, Weight
 from mtflms.convert.source import Settings, Source
 from mtflms.errors import ConfigError
 from mtflms.saved_vocabulary import DEFAULT_EXTRA_IDS, MAX_EXTRA_IDS, PIECES_FILE_NAME, AddedToken, SavedVocabulary
@@ -156,7 +156,7 @@ def _vocabulary(source: Source, config: Settings, rows: int) -> tuple[SavedVocab
 
 def _refuse_added(tokens: list[AddedToken], problem: str, fix: str) -> None:
     if tokens:
-        names = some([repr(token.content[:80]) for token in tokens])
+        names = added_tokens.named(tokens)
         raise ConfigError(f"The tokenizer has added tokens {problem}: {names}.", fix, code="unsupported_model")
 
 

@@ -174,10 +174,9 @@ class Planner:
         If that rests on a replay which fails in just this room, it is a little more than the room.
         """
         tightest, room_bytes = self._tightest, self.rooms[card].card_bytes
-        found, proven_bytes = tightest._lesser(card, _DEAR_PROOF), tightest._cards[card].least(True).needed_bytes
-        if not self._cards[card].has_a_proof:
-            proven_bytes = sys.maxsize
-        if found.needed_bytes <= room_bytes < proven_bytes and not tightest._cards[card].has_a_last_resort():
+        found, own = tightest._lesser(card, _DEAR_PROOF), tightest._cards[card]
+        proven_bytes = own.least(True).needed_bytes if self._cards[card].has_a_proof else sys.maxsize
+        if found.needed_bytes <= room_bytes < proven_bytes and not own.has_a_last_resort():
             return _more_than(found, min(proven_bytes, int(_NEXT_TRY * room_bytes)))
         return found
 

@@ -20,6 +20,10 @@ LOAD = "_CopyFromHostToGpu"  # A plan's.
 StackWay = Literal["", "put", "cut", "pop", "get", "copy"]
 
 
+def aligned(size_bytes: int) -> int:
+    return -(-size_bytes // ALIGNMENT) * ALIGNMENT
+
+
 class Work(NamedTuple):
     """What an op costs. `amount` is FLOPs for the kinds `matmul`, `batch_matmul` and `conv`, else elements.
 

@@ -93,16 +93,16 @@ def best_schedule(timeline: Timeline, room: Room) -> Schedule | None:
     if room.is_unsure and moving_bytes <= free_bytes:
         return leanest_schedule(timeline, room.costs)
     tight = _TIGHT_IF_IRREGULAR if timeline.is_irregular else _TIGHT
-    has_loops = any(step.body or step.uses for step in timeline.steps)
+    needs_a_replay = any(step.body or step.uses for step in timeline.steps)
 
     def compacted() -> Schedule | None:
         """The bodies of its loops may have no proof, and stacks have none."""
         own = compaction.compacted(timeline, room.card_bytes, room.unsplit_bytes)
-        fails = own and has_loops and allocator.failed_requests(own, room.card_bytes, room.allocator_settings)
+        fails = own and needs_a_replay and allocator.failed_requests(own, room.card_bytes, room.allocator_settings)
         return None if fails else own
 
     ways = [lambda: _replayed(gaps, room) if moving_bytes <= free_bytes else None, compacted]
-    is_tight = free_bytes < tight * moving_bytes and not has_loops
+    is_tight = free_bytes < tight * moving_bytes and not needs_a_replay
     return next(filter(None, (way() for way in (reversed(ways) if is_tight else ways))), None)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from mtflms.planner import nursery
 from mtflms.planner.arena import Arena, Block
-from mtflms.planner.program import ALIGNMENT, NONE, Op, Program, StackWay
+from mtflms.planner.program import ALIGNMENT, NONE, Op, Program, StackWay, aligned
 from mtflms.planner.state import arguments_of
 
 _LUMPS = 32
@@ -53,7 +53,7 @@ def _with_entry(program: Program, stack: str, way: StackWay, tensor: int, card: 
     if way != "cut":
         return Use(stack, way, owner, buffer.bytes * (buffer.card == card and buffer.role == "value"))
     rows = max((1, *shown.shape[:1]))
-    return Use(stack, way, owner, -(-shown.bytes // (rows * ALIGNMENT)) * ALIGNMENT * (shown.card == card), rows)
+    return Use(stack, way, owner, aligned(math.ceil(shown.bytes / rows)) * (shown.card == card), rows)
 
 
 def _entries(program: Program, card: int) -> Iterator[tuple[Use, int]]:
@@ -119,8 +119,11 @@ class Memory:
             self._more_holders[block] = more
 
     def put(self, stack: str, size_bytes: int, block: Block | None) -> None:
-        self._entries[stack].append((size_bytes, block))
+        self._entries[stack].append((size_bytes, self._held(block)))
+
+    def _held(self, block: Block | None) -> Block | None:
         self._more_holders[block] = self._more_holders.get(block, 0) + 1
+        return block
 
     def add(self, stack: str, size_bytes: int) -> Block | None:
         """A new entry, which nothing else holds."""
@@ -132,11 +135,9 @@ class Memory:
         """The latest of its size, for the caller to hold."""
         entries = self._entries[use.stack]
         at = next((at for at in reversed(range(len(entries))) if entries[at][0] == use.entry_bytes), None)
-        if at is None or use.way == "pop":
-            return None if at is None else entries.pop(at)[1]
-        block = entries[at][1]
-        self._more_holders[block] = self._more_holders.get(block, 0) + 1
-        return block
+        if at is None:
+            return None
+        return entries.pop(at)[1] if use.way == "pop" else self._held(entries[at][1])
 
     def tally(self) -> Tally:
         held = {stack: sum(size for size, _ in own) for stack, own in self._entries.items()}

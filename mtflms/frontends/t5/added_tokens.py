@@ -43,7 +43,7 @@ class WithAddedTokens(seqio.SentencePieceVocabulary):
                 proto.pieces.add(piece=token.content, type=proto.SentencePiece.USER_DEFINED)
         self.added, self._content = tuple(added), proto.SerializeToString()
         # Backwards, a token comes before each that it begins with.
-        self._pattern = "|".join(map(re.escape, sorted(self._ids, reverse=True)))
+        self._pattern = f"({'|'.join(map(re.escape, sorted(self._ids, reverse=True)))})"
 
     @property
     def vocab_size(self) -> int:
@@ -59,7 +59,7 @@ class WithAddedTokens(seqio.SentencePieceVocabulary):
         return _processor(self.sentencepiece_model_file, self._content)
 
     def _encode(self, s: str | bytes) -> list[int]:
-        parts = re.split(f"({self._pattern})", tf.compat.as_text(s))
+        parts = re.split(self._pattern, tf.compat.as_text(s))
         return [
             own for part in parts for own in ([self._ids[part]] if part in self._ids else self.tokenizer.encode(part))
         ]

@@ -11,10 +11,10 @@ from mtflms.graph.control_flow import Frame, is_loop_merge, is_loop_switch
 from mtflms.graph.nodes import Node, Nodes, behind, forward_inputs, producer, reached_from
 from mtflms.graph.op_types import FUSED_COLLECTIVES, NEXT_ITERATIONS, VARIABLES
 from mtflms.graph.read.op_costs import Operand
-from mtflms.graph.read.reader import Builder, Context, Reading, Site, aligned
+from mtflms.graph.read.reader import Builder, Context, Reading, Site
 from mtflms.graph.stacks import Stack
 from mtflms.graph.variables import variable_of
-from mtflms.planner.program import HOST, NONE, Loop, Op, Path
+from mtflms.planner.program import HOST, NONE, Loop, Op, Path, aligned
 
 _NOTABLE_BYTES = 4 << 10  # The margin has room for what is less than this in each iteration.
 _SUMS = ("Add", "AddV2", "AddN")

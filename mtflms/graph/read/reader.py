@@ -24,7 +24,7 @@ from mtflms.graph.read.shapes import OPAQUE_TYPES, Specs
 from mtflms.graph.stacks import way_of
 from mtflms.graph.step import Step
 from mtflms.graph.variables import copied_on_read, variable_of
-from mtflms.planner.program import ALIGNMENT, HOST, NONE, RECEIVE, Op, Program, Tensor, Work
+from mtflms.planner.program import HOST, NONE, RECEIVE, Op, Program, Tensor, Work, aligned
 
 _EXCLUDED = "SwapConfig.exclude has"
 _NEVER_TWICE = frozenset({"Placeholder", "PlaceholderWithDefault", "LoopCond"})
@@ -113,10 +113,6 @@ class Context:
     @functools.cached_property
     def _gives(self) -> bool:
         return any(node.op.startswith(GIVERS) for node in self.step.running.values())
-
-
-def aligned(size_bytes: int) -> int:
-    return -(-size_bytes // ALIGNMENT) * ALIGNMENT
 
 
 class Builder:
