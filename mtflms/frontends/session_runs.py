@@ -259,11 +259,7 @@ class SessionRuns:
         if self._declared and self._declared.decision.action == "left_alone":
             budgets, program = self._declared.hardware.budgets(self._declared.swap), self._declared.read.reading.program
             free_bytes = min((budget - program.resident_bytes(card) for card, budget in budgets.items()), default=0)
-            room_bytes = min(budgets.values(), default=0)
-            # Stock loads all variables at once, each beside its old value.
-            return (
-                Beside(host_state, room_bytes, free_bytes, self._have_values) if 2 * free_bytes < room_bytes else None
-            )
+            return Beside(host_state, min(budgets.values(), default=0), free_bytes, self._have_values)
         if self._declared or not (self._job.settings.swaps and self._preparation.cards):
             return None
         half = min(budget_of(card, self._job.settings) or card.limit_bytes for card in self._preparation.cards) // 2

@@ -24,7 +24,6 @@ BROADCAST = "HorovodBroadcast"
 ADOPTS_ITS_INPUT = "_grappler_relax_allocator_constraints"
 
 _FEW_ELEMENTS = 256
-_COPIES = 3  # An initializer makes so many, as in `random * scale + mean`.
 _MOVERS = frozenset({"Cast", "Split", "SplitV", "Slice", "ConcatV2", "Pack", "Unpack", "Reshape", "Transpose"})
 _READS = frozenset({"Identity", "ReadVariableOp"})
 
@@ -51,10 +50,21 @@ def keep_off_the_cards(step: Step, host_state: Collection[str], room_bytes: int)
 
 def first_values_on_host(step: Step, room_bytes: int) -> Step:
     """Those for whose temporaries the card has no room: `room_bytes` is what its variables leave."""
-    starts = [node for node in step.nodes.values() if is_initializer(node)]
-    least_bytes = max(LEAST_BYTES, room_bytes // _COPIES)
-    large = [node for node in starts if bytes_of(step.nodes[producer(node.inputs[0])]) >= least_bytes]
-    return _on_host(step, _making(step.nodes, large) - {node.name for node in large})
+    moved: set[str] = set()
+    for start in filter(is_initializer, step.nodes.values()):
+        making = _making(step.nodes, [start]) - {start.name}
+        own_bytes = bytes_of(step.nodes[producer(start.inputs[0])])
+        if sum(_made_bytes(step, name, own_bytes) for name in making) >= max(LEAST_BYTES, room_bytes):
+            moved |= making
+    return _on_host(step, moved)
+
+
+def _made_bytes(step: Step, name: str, unknown_bytes: int) -> int:
+    """Of a node's outputs, as the program's graph shows them."""
+    if (op := step.source_op(name)) is None:
+        return unknown_bytes
+    sizes = ((own.shape.num_elements(), own.dtype.size) for own in op.outputs if own.dtype.is_numeric)
+    return sum(unknown_bytes if elements is None else elements * size for elements, size in sizes)
 
 
 def constants_on_host(step: Step) -> Step:
