@@ -243,15 +243,16 @@ class SessionRuns:
         return frozenset(f"{name}:0" for name, is_on_host in self._is_on_host.items() if is_on_host)
 
     def _without_a_plan(self, step: Step) -> Step:
-        beside = self._beside(set(map(producer, self._host_state(step))))
+        beside = self._beside(step)
         if beside:
             step = self._masters.left_out_of(checkpoints.in_pieces(step))
         prepared = self._preparation.without_a_plan(step, beside)
         self._have_values |= {producer(node.inputs[0]) for node in step.nodes.values() if node.op in ASSIGNS}
         return prepared
 
-    def _beside(self, host_state: set[str]) -> Beside | None:
+    def _beside(self, step: Step) -> Beside | None:
         """A step that is not declared may come to need a plan, and its variables take up to half of the budget."""
+        host_state = set(map(producer, self._host_state(step)))
         if self._declared and (fitted := self._declared.decision.fitted):
             rooms = {card: own.room.card_bytes for card, own in fitted.plan.cards.items()}
             free_bytes = min(room - fitted.plan.program.resident_bytes(card) for card, room in rooms.items())
@@ -259,7 +260,9 @@ class SessionRuns:
         if self._declared and self._declared.decision.action == "left_alone":
             budgets, program = self._declared.hardware.budgets(self._declared.swap), self._declared.read.reading.program
             free_bytes = min((budget - program.resident_bytes(card) for card, budget in budgets.items()), default=0)
-            return Beside(host_state, min(budgets.values(), default=0), free_bytes, self._have_values)
+            if self._preparation.fits_as_it_is(step, free_bytes):
+                return None
+            return Beside(host_state, min(budgets.values(), default=0), free_bytes, self._have_values, 1 - MARGIN_SHARE)
         if self._declared or not (self._job.settings.swaps and self._preparation.cards):
             return None
         half = min(budget_of(card, self._job.settings) or card.limit_bytes for card in self._preparation.cards) // 2

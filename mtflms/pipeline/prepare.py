@@ -26,24 +26,26 @@ from mtflms.graph.passes import (
     unused_carries,
 )
 from mtflms.graph.placer import Groups, place, with_optionals_beside_their_lists, with_variables_on_host
-from mtflms.graph.read import shapes
+from mtflms.graph.read import shapes, unplanned
 from mtflms.graph.step import Step
 from mtflms.pipeline import proof
 
 
 class Beside(NamedTuple):
-    """What the other runs of a session must know of its planned step.
+    """What the other runs of a session must know of its step, where they cannot run as in stock.
 
     Attributes:
         host_state: The variables that live on the host.
         room_bytes: The smallest card's. `free_bytes` is what the variables leave of it.
         have_values: The variables that an earlier run assigns.
+        whole_share: How much of the free memory can be expected in one piece.
     """
 
     host_state: Collection[str]
     room_bytes: int
     free_bytes: int
     have_values: Collection[str]
+    whole_share: float = 0.75
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,12 @@ class Preparation:
         step = fetched_writers.cover(proof.after_passes(flat, step))
         return with_optionals_beside_their_lists(self._optimized(self._placed(step)))
 
+    def fits_as_it_is(self, step: Step, free_bytes: int) -> bool:
+        """Whether a run with no plan has room, in any order, in what the variables leave of a card."""
+        return unplanned.most_bytes(optimize.inline(step, True)) <= free_bytes
+
     def without_a_plan(self, step: Step, beside: Beside | None = None) -> Step:
-        """For a run with no plan, which may be `beside` a step that has one."""
+        """For a run with no plan, which may have to leave room `beside` the session's step."""
         step = transfers.broadcast_on_host(self._flat(step, keeps_xla=True))
         if beside:
             step = with_variables_on_host(transfers.first_values_on_host(step, beside.free_bytes), beside.host_state)
@@ -87,7 +93,8 @@ class Preparation:
         step = step if step.runs_a_model else transfers.constants_on_host(step)
         if beside is None:
             return step
-        return turns.one_at_a_time(transfers.pin_state(step), beside.host_state, beside.have_values, beside.free_bytes)
+        spare_bytes = int(beside.whole_share * beside.free_bytes)
+        return turns.one_at_a_time(transfers.pin_state(step), beside.host_state, beside.have_values, spare_bytes)
 
     def on_host(self, step: Step, variables: Collection[str]) -> Step:
         """For variables that live there, and that this step cannot stream: what uses them runs there too."""

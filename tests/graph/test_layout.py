@@ -181,41 +181,6 @@ def test_variables_are_loaded_again_with_no_room_for_a_second_copy(reloaded):
     assert (on_host, card["memory_wait_ns"]) == (0, 0) and card["peak_bytes"] < 13 * MIB
 
 
-_STARTS = {
-    "drawn": lambda shape: tf.random.truncated_normal(shape, stddev=0.1),
-    "mixed": lambda shape: tf.random.normal(shape) * tf.random.uniform(shape) + tf.random.normal(shape),
-    "cast": lambda shape: tf.cast(tf.random.normal(shape, dtype=tf.float64), tf.float32),
-    "orthogonal": lambda shape: tf.orthogonal_initializer()(shape),
-    "summed": lambda shape: tf.add_n([tf.random.normal(shape) for _ in range(6)]),
-}
-
-
-@child.cases([f"{kind}, {start}" for kind in ("ref", "resource") for start in _STARTS])
-def loaded_with_no_plan(name):
-    """The variables take 35% of the budget, and the step next to nothing. They are made, then loaded from float64."""
-    (kind, start), shape, config = name.split(", "), [360, 1024], models.on_cards(runs.SMALL)
-    with tf.Graph().as_default() as graph:
-        tables = [tf.Variable(_STARTS[start](shape), use_resource=kind == "resource") for _ in range(2)]
-        with tf.device("/cpu:0"):
-            fed = tf.placeholder(tf.float64, shape)
-            values = [fed + n for n in range(len(tables))]
-        load = tf.group(*(own.assign(tf.cast(value, tf.float32)) for own, value in zip(tables, values, strict=True)))
-        sums = [tf.reduce_max(tf.matmul(tf.ones([1, shape[0]]), table)) / shape[0] for table in tables]
-        mtflms.rewrite(sums, mtflms.SwapConfig(budget=8 * MIB), session_config=config)
-        with tf.Session(config=config) as session:
-            softgpu.reset()
-            session.run(tf.global_variables_initializer())
-            session.run(load, {fed: np.full(shape, 3)})
-            found = np.array(session.run(sums)).tolist()
-    return Job.of(graph).declared.decision.action, found, runs.counters(runs.SMALL)[0]["peak_bytes"]
-
-
-def test_the_variables_of_a_step_with_no_plan_get_their_values_within_the_budget(loaded_with_no_plan):
-    action, found, peak_bytes = loaded_with_no_plan
-    assert (action, found) == ("left_alone", [3, 4])
-    assert peak_bytes <= 8 * MIB
-
-
 @child.case
 def large_constant():
     def build():

@@ -16,6 +16,7 @@ from mtflms.graph.kernels import shared_inputs
 from mtflms.graph.nodes import Node, Nodes, producer, reached_from
 from mtflms.graph.op_types import ASSIGNS, VARIABLES, written_inputs
 from mtflms.graph.placer import host_of
+from mtflms.graph.read.unplanned import made_bytes
 from mtflms.graph.step import Step
 from mtflms.graph.variables import bytes_of
 from mtflms.planner.state import LEAST_BYTES
@@ -50,21 +51,14 @@ def keep_off_the_cards(step: Step, host_state: Collection[str], room_bytes: int)
 
 def first_values_on_host(step: Step, room_bytes: int) -> Step:
     """Those for whose temporaries the card has no room: `room_bytes` is what its variables leave."""
-    moved: set[str] = set()
-    for start in filter(is_initializer, step.nodes.values()):
-        making = _making(step.nodes, [start]) - {start.name}
-        own_bytes = bytes_of(step.nodes[producer(start.inputs[0])])
-        if sum(_made_bytes(step, name, own_bytes) for name in making) >= max(LEAST_BYTES, room_bytes):
-            moved |= making
+    starts = [node for node in step.nodes.values() if is_initializer(node)]
+    made, moved = made_bytes(step) if starts else {}, set[str]()
+    for start in starts:
+        making, own_bytes = _making(step.nodes, [start]), bytes_of(step.nodes[producer(start.inputs[0])])
+        sizes = (made[name] for name in making)
+        if sum(own_bytes if size is None else size for size in sizes) >= max(LEAST_BYTES, room_bytes):
+            moved |= making - {start.name}
     return _on_host(step, moved)
-
-
-def _made_bytes(step: Step, name: str, unknown_bytes: int) -> int:
-    """Of a node's outputs, as the program's graph shows them."""
-    if (op := step.source_op(name)) is None:
-        return unknown_bytes
-    sizes = ((own.shape.num_elements(), own.dtype.size) for own in op.outputs if own.dtype.is_numeric)
-    return sum(unknown_bytes if elements is None else elements * size for elements, size in sizes)
 
 
 def constants_on_host(step: Step) -> Step:

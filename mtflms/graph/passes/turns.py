@@ -22,24 +22,23 @@ from mtflms.graph.variables import bytes_of, variable_of
 from mtflms.planner.state import LEAST_BYTES
 
 _THERE_ALREADY = VARIABLES | PLACEHOLDERS | {"Const"}
-_SPARE_SHARE = 0.75  # Of the free memory, what can be expected in one piece.
 
 
-def one_at_a_time(step: Step, host_state: Collection[str], have_values: Collection[str], free_bytes: int) -> Step:
+def one_at_a_time(step: Step, host_state: Collection[str], have_values: Collection[str], spare_bytes: int) -> Step:
     """Gives a turn to each first value, each piece of a save, and each large resource variable that is assigned.
 
     `host_state` are the variables to keep in pinned memory. Those that `have_values` have a place on their card.
-    `free_bytes` is what the variables leave of a card.
+    A card has room for a second copy of one up to `spare_bytes`.
     """
-    turns = _Turns(step, host_state, have_values, free_bytes)
+    turns = _Turns(step, host_state, have_values, spare_bytes)
     for node in step.nodes.values():
         turns.take(node)
     return step.with_nodes(turns.nodes) if turns.last else step
 
 
 class _Turns:
-    def __init__(self, step: Step, host_state: Collection[str], have_values: Collection[str], free_bytes: int) -> None:
-        self._spare_bytes = _SPARE_SHARE * free_bytes
+    def __init__(self, step: Step, host_state: Collection[str], have_values: Collection[str], spare_bytes: int) -> None:
+        self._spare_bytes = spare_bytes
         self._have_values, self._outside_loops = have_values, set(split_into_frames(step.nodes).names)
         self.step, self.nodes, self.host_state, self.last = step, dict(step.nodes), host_state, tuple[str, ...]()
         self._conditions, self._on_host = step.conditions, dict[str, str]()

@@ -1,0 +1,34 @@
+"""Sizes a run that is no step, such as one that initializes, restores or saves. Its ops may run in any order."""
+
+from __future__ import annotations
+
+import math
+
+from mtflms.graph.op_types import ALIASES, ASSIGNS, VARIABLES
+from mtflms.graph.read import shapes
+from mtflms.graph.step import Step
+from mtflms.graph.variables import bytes_of
+
+_UNSIZED_COPIES = 3  # What is restored shows no shape, and may be cast from a type twice as wide.
+
+
+def made_bytes(step: Step) -> dict[str, int | None]:
+    """Of each node's outputs, on whichever device. It is None where a shape is open."""
+    specs = shapes.infer(step, {})
+    return {
+        name: 0 if node.op in ALIASES | ASSIGNS | VARIABLES else _bytes(specs[name])
+        for name, node in step.nodes.items()
+    }
+
+
+def _bytes(specs: tuple[shapes.Spec, ...]) -> int | None:
+    values = [own for own in specs if own.dtype not in shapes.OPAQUE_TYPES]
+    sizes = [math.prod(own.shape) * own.dtype.size for own in values if own.shape is not None]
+    return sum(sizes) if len(sizes) == len(values) else None
+
+
+def most_bytes(step: Step) -> int:
+    """Beside the variables: all that it makes, and a copy of each that it uses. With no variable it is not sized."""
+    used_bytes = sum(bytes_of(node) for node in step.nodes.values() if node.op in VARIABLES)
+    made = made_bytes(step).values() if used_bytes else ()
+    return sum(filter(None, made)) + used_bytes * (_UNSIZED_COPIES if None in made else 1)

@@ -1,0 +1,100 @@
+"""Runs that make and load the variables of a step that needs no plan: in turns if they lack room, or as in stock."""
+
+import threading
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+import mtflms
+from mtflms import softgpu
+from mtflms.runtime.job import Job
+from mtflms.units import MIB
+from tests.graph import models, runs
+from tests.graph.child import Child
+
+child = Child("128MiB")
+KINDS = ("ref", "resource")
+_STARTS = {
+    "drawn": lambda shape: tf.random.truncated_normal(shape, stddev=0.1),
+    "mixed": lambda shape: tf.random.normal(shape) * tf.random.uniform(shape) + tf.random.normal(shape),
+    "cast": lambda shape: tf.cast(tf.random.normal(shape, dtype=tf.float64), tf.float32),
+    "orthogonal": lambda shape: tf.orthogonal_initializer()(shape),
+    "summed": lambda shape: tf.add_n([tf.random.normal(shape) for _ in range(6)]),
+    "in a function": lambda shape: tf.function(lambda: tf.reduce_mean(tf.random.normal([8, *shape]), 0))(),
+}
+
+
+def _session(tables, budget_mib):
+    """With a step that takes the mean of each table."""
+    means = [tf.reduce_max(tf.ones([1, table.shape[0]]) @ table) / int(table.shape[0]) for table in tables]
+    config = models.on_cards(runs.SMALL)
+    mtflms.rewrite(means, mtflms.SwapConfig(budget=budget_mib * MIB), session_config=config)
+    assert Job.of(tf.get_default_graph()).declared.decision.action == "left_alone"
+    return tf.Session(config=config), means
+
+
+@child.cases([f"{kind}, {start}" for kind in KINDS for start in _STARTS])
+def loaded_with_no_plan(name):
+    """The variables take 35% of the budget, and the step next to nothing. They are made, then loaded from float64."""
+    (kind, start), shape = name.split(", "), [360, 1024]
+    with tf.Graph().as_default():
+        tables = [tf.Variable(_STARTS[start](shape), use_resource=kind == "resource") for _ in range(2)]
+        with tf.device("/cpu:0"):
+            fed = tf.placeholder(tf.float64, shape)
+            values = [fed + n for n in range(len(tables))]
+        load = tf.group(*(own.assign(tf.cast(value, tf.float32)) for own, value in zip(tables, values, strict=True)))
+        session, means = _session(tables, 8)
+        with session:
+            softgpu.reset()
+            session.run(tf.global_variables_initializer())
+            session.run(load, {fed: np.full(shape, 3)})
+            found = np.array(session.run(means)).tolist()
+    return found, runs.counters(runs.SMALL)[0]["peak_bytes"]
+
+
+def test_the_variables_of_a_step_with_no_plan_get_their_values_within_the_budget(loaded_with_no_plan):
+    found, peak_bytes = loaded_with_no_plan
+    assert found == [3, 4]
+    assert peak_bytes <= 8 * MIB
+
+
+@child.cases(KINDS)
+def reset(kind):
+    with tf.Graph().as_default():
+        tables = [tf.Variable(tf.ones([256, 1024]), use_resource=kind == "resource") for _ in range(4)]
+        initializer = tf.global_variables_initializer()
+        session, means = _session(tables, 32)
+        with session:
+            session.run(initializer)
+            softgpu.reset()
+            session.run(initializer)
+            return softgpu.stats(0).to_device_bytes, np.array(session.run(means)).tolist()
+
+
+def test_variables_that_have_room_are_reset_on_the_card(reset):
+    assert reset == [0, [1] * 4]
+
+
+@child.cases(KINDS)
+def reloaded_while_read(kind):
+    """The table takes 45% of the budget, so a second copy just fits."""
+    with tf.Graph().as_default():
+        table = tf.Variable(tf.ones([3686, 1024]), use_resource=kind == "resource")
+        fed = tf.placeholder(tf.float32, table.shape)
+        load, values, seen = table.assign(fed, read_value=False), np.ones(table.shape, np.float32), set()
+        session, (mean,) = _session([table], 32)
+        with session:
+            session.run(tf.global_variables_initializer())
+            seen.add(float(session.run(mean)))
+            loader = threading.Thread(target=lambda: [session.run(load, {fed: values}) for _ in range(30)])
+            loader.start()
+            try:
+                while loader.is_alive():
+                    seen.add(float(session.run(mean)))
+            finally:
+                loader.join()
+    return sorted(seen)
+
+
+def test_another_thread_can_read_a_variable_that_is_loaded_with_room_for_both(reloaded_while_read):
+    assert reloaded_while_read == [1]
