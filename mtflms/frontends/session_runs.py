@@ -195,7 +195,7 @@ class SessionRuns:
         if is_wanted and self._runner.has_a_plan_for(run):
             return _Kind(run, (), True)
         is_declared = declared is not None and run.step.is_a_form_of(declared.question.step)
-        is_step = run.step.runs_a_model or _updates(run.step, run.on_host)
+        is_step = run.step.runs_a_model or _updates(run.step, run.on_host) or self._may_lack_room(run.step)
         may_plan = is_wanted and (is_declared or (is_step and (self.own or not declared)))
         variables = self._graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
         if may_plan and not strategies.stands_in_the_way(self._job, variables):
@@ -206,6 +206,13 @@ class SessionRuns:
         for finding in graft.findings if graft else ():
             journal.note(finding)
         return _Kind(run, (), False, graft)
+
+    def _may_lack_room(self, step: Step) -> bool:
+        """A run that computes new values for variables has temporaries, which only a plan can bound."""
+        beside = (
+            self._beside(step) if self.own and self._preparation.computes_updates(step, self._have_values) else None
+        )
+        return beside is not None and not self._preparation.fits_as_it_is(step, beside.free_bytes)
 
     def _keep_masters_for(self, step: Step) -> None:
         if fills := self._masters.give_up(step, step.runs_a_model, self._has_trained):
@@ -242,11 +249,11 @@ class SessionRuns:
             pinned_pool.make_room(sizes, self._session.config)
         return frozenset(f"{name}:0" for name, is_on_host in self._is_on_host.items() if is_on_host)
 
-    def _without_a_plan(self, step: Step) -> Step:
+    def _without_a_plan(self, step: Step, is_partial: bool = False) -> Step:
         beside = self._beside(step)
         if beside:
             step = self._masters.left_out_of(checkpoints.in_pieces(step))
-        prepared = self._preparation.without_a_plan(step, beside)
+        prepared = self._preparation.without_a_plan(step, beside, is_partial)
         self._have_values |= {producer(node.inputs[0]) for node in step.nodes.values() if node.op in ASSIGNS}
         return prepared
 
@@ -296,6 +303,6 @@ class SessionRuns:
         with self._lock:
             step = self._copy.capture(fetches.targets, fetches.results, feeds)
             self._keep_masters_for(step)
-            run = PartialRun(self.own, self._without_a_plan(step))
+            run = PartialRun(self.own, self._without_a_plan(step, is_partial=True))
         self.partial[run.handle] = run
         return run.handle

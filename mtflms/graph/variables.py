@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 from mtflms.graph.control_flow import is_loop_merge
 from mtflms.graph.kernels import signature
 from mtflms.graph.nodes import Node, Nodes, producer
-from mtflms.graph.op_types import ALIASES, ENTERS, EXITS, MERGES, VARIABLES, written_inputs
+from mtflms.graph.op_types import ALIASES, ASSIGNS, ENTERS, EXITS, MERGES, VARIABLES, written_inputs
 
 BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply")
 
@@ -46,3 +46,7 @@ def copied_on_read(nodes: Nodes) -> set[str]:
         for position in written_inputs(node.op) or (0,)
     )
     return {variable.name for handle in handles if (variable := variable_of(nodes, handle))}
+
+
+def is_initializer(node: Node) -> bool:
+    return node.op in ASSIGNS and node.name == f"{producer(node.inputs[0])}/Assign"

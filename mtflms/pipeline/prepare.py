@@ -82,7 +82,10 @@ class Preparation:
         """Whether a run with no plan has room, in any order, in what the variables leave of a card."""
         return unplanned.most_bytes(optimize.inline(step, True)) <= free_bytes
 
-    def without_a_plan(self, step: Step, beside: Beside | None = None) -> Step:
+    def computes_updates(self, step: Step, have_values: Collection[str]) -> bool:
+        return unplanned.computes_updates(optimize.inline(step, True), have_values)
+
+    def without_a_plan(self, step: Step, beside: Beside | None = None, is_partial: bool = False) -> Step:
         """For a run with no plan, which may have to leave room `beside` the session's step."""
         step = transfers.broadcast_on_host(self._flat(step, keeps_xla=True))
         if beside:
@@ -94,7 +97,8 @@ class Preparation:
         if beside is None:
             return step
         spare_bytes = int(beside.whole_share * beside.free_bytes)
-        return turns.one_at_a_time(transfers.pin_state(step), beside.host_state, beside.have_values, spare_bytes)
+        step = transfers.pin_state(step)
+        return turns.one_at_a_time(step, beside.host_state, beside.have_values, spare_bytes, is_partial)
 
     def on_host(self, step: Step, variables: Collection[str]) -> Step:
         """For variables that live there, and that this step cannot stream: what uses them runs there too."""

@@ -3,6 +3,7 @@
 import threading
 
 import numpy as np
+import pytest
 import tensorflow.compat.v1 as tf
 
 import mtflms
@@ -98,3 +99,94 @@ def reloaded_while_read(kind):
 
 def test_another_thread_can_read_a_variable_that_is_loaded_with_room_for_both(reloaded_while_read):
     assert reloaded_while_read == [1]
+
+
+def _crowd(kind):
+    """Tables that take 66% of a budget of 8 MiB."""
+    return [tf.Variable(tf.ones([224, 1024]), use_resource=kind == "resource") for _ in range(6)]
+
+
+def _on_host(shape):
+    with tf.device("/cpu:0"):
+        return tf.placeholder(tf.float32, shape)
+
+
+@child.cases(KINDS)
+def loaded_in_parts(kind):
+    """A partial run gives the tables their values from the last to the first."""
+    with tf.Graph().as_default():
+        tables = _crowd(kind)
+        feeds = [_on_host(table.shape) for table in tables]
+        loaded = [tf.reduce_max(table.assign(fed)) for table, fed in zip(tables, feeds, strict=True)]
+        session, _ = _session(tables, 8)
+        with session:
+            session.run(tf.global_variables_initializer())
+            handle = session.partial_run_setup(loaded, feeds)
+            return [
+                session.partial_run(handle, loaded[n], {feeds[n]: np.full([224, 1024], n)}) for n in (5, 4, 3, 2, 1, 0)
+            ]
+
+
+def test_a_partial_run_loads_variables_in_any_order(loaded_in_parts):
+    assert loaded_in_parts == [5, 4, 3, 2, 1, 0]
+
+
+@child.cases([f"{kind}, {order}" for kind in KINDS for order in ("forward", "backward")])
+def loaded_through_a_queue(name):
+    """One table's value is queued only once another has its own."""
+    kind, order = name.split(", ")
+    with tf.Graph().as_default():
+        tables = _crowd(kind)
+        fed = _on_host(tables[0].shape)
+        with tf.device("/cpu:0"):
+            queue = tf.FIFOQueue(1, tf.float32, tables[0].shape)
+            taken = queue.dequeue()
+        second, first = tables[0].assign(taken, read_value=False), tables[1].assign(fed, read_value=False)
+        with tf.device("/cpu:0"), tf.control_dependencies([first]):
+            given = queue.enqueue(fed + 1)
+        session, means = _session(tables, 8)
+        with session:
+            session.run(tf.global_variables_initializer())
+            ops = [second, given] if order == "forward" else [given, second]
+            session.run(ops, {fed: np.full(fed.shape, 2)}, tf.RunOptions(timeout_in_ms=30_000))
+            return session.run(means)
+
+
+def test_a_turn_does_not_wait_for_a_queue_that_waits_for_it(loaded_through_a_queue):
+    assert loaded_through_a_queue == pytest.approx([3, 2, 1, 1, 1, 1])
+
+
+_UPDATES = {
+    "assigned": lambda table, source: table.assign(table / 2 + source * 2),
+    "added": lambda table, source: table.assign_add(source * 2 - table / 2),
+    "subtracted": lambda table, source: table.assign_sub(table / 2 - source * 2),
+    "by an optimizer": lambda table, source: tf.train.GradientDescentOptimizer(1.0).apply_gradients(
+        [(table / 2 - source * 2, table)]
+    ),
+    "drawn again": lambda table, source: table.assign(tf.clip_by_value(tf.random.normal(table.shape), 3.25, 3.25)),
+    "in a branch": lambda table, source: tf.cond(
+        tf.reduce_max(source) > 0, lambda: tf.group(table.assign(table / 2 + source * 2)), tf.no_op
+    ),
+}
+
+
+@child.cases([f"{kind}, {update}" for kind in KINDS for update in _UPDATES if (kind, update) != ("ref", "in a branch")])
+def averaged(name):
+    """Each table but the first moves toward the first, as a moving average or a target network does."""
+    kind, update = name.split(", ")
+    with tf.Graph().as_default():
+        source, *tables = _crowd(kind)
+        move = tf.group(*(_UPDATES[update](table, source) for table in tables))
+        session, means = _session([source, *tables], 8)
+        with session:
+            session.run(tf.global_variables_initializer())
+            softgpu.reset()
+            session.run(move)
+            session.run(move)
+            return session.run(means), runs.counters(runs.SMALL)[0]["peak_bytes"]
+
+
+def test_values_that_are_computed_for_variables_stay_within_the_budget(averaged):
+    found, peak_bytes = averaged
+    assert found == pytest.approx([1] + [3.25] * 5)
+    assert peak_bytes <= 8 * MIB

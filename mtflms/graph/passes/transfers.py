@@ -18,7 +18,7 @@ from mtflms.graph.op_types import ASSIGNS, VARIABLES, written_inputs
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.unplanned import made_bytes
 from mtflms.graph.step import Step
-from mtflms.graph.variables import bytes_of
+from mtflms.graph.variables import bytes_of, is_initializer
 from mtflms.planner.state import LEAST_BYTES
 
 BROADCAST = "HorovodBroadcast"
@@ -110,7 +110,3 @@ def _on_host(step: Step, names: Collection[str]) -> Step:
 
 def _is_on_host(node: Node) -> bool:
     return "CPU" in node.device
-
-
-def is_initializer(node: Node) -> bool:
-    return node.op in ASSIGNS and node.name == f"{producer(node.inputs[0])}/Assign"

@@ -14,26 +14,40 @@ import tensorflow.compat.v1 as tf
 from mtflms.graph.control_flow import split_into_frames
 from mtflms.graph.kernels import input_types
 from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, inputs_first, needed_by, producer
-from mtflms.graph.op_types import ASSIGNS, PLACEHOLDERS, TO_CARD, TO_HOST, VARIABLES, is_collective
-from mtflms.graph.passes.transfers import ADOPTS_ITS_INPUT, is_initializer
+from mtflms.graph.op_types import ASSIGNS, GIVERS, PLACEHOLDERS, TAKERS, TO_CARD, TO_HOST, VARIABLES, is_collective
+from mtflms.graph.passes.transfers import ADOPTS_ITS_INPUT
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
-from mtflms.graph.variables import bytes_of, variable_of
+from mtflms.graph.variables import bytes_of, is_initializer, variable_of
 from mtflms.planner.state import LEAST_BYTES
 
 _THERE_ALREADY = VARIABLES | PLACEHOLDERS | {"Const"}
 
 
-def one_at_a_time(step: Step, host_state: Collection[str], have_values: Collection[str], spare_bytes: int) -> Step:
+def one_at_a_time(
+    step: Step, host_state: Collection[str], have_values: Collection[str], spare_bytes: int, is_partial: bool
+) -> Step:
     """Gives a turn to each first value, each piece of a save, and each large resource variable that is assigned.
 
     `host_state` are the variables to keep in pinned memory. Those that `have_values` have a place on their card.
     A card has room for a second copy of one up to `spare_bytes`.
     """
-    turns = _Turns(step, host_state, have_values, spare_bytes)
+    turns, may_block = _Turns(step, host_state, have_values, spare_bytes), _may_block(step, is_partial)
     for node in step.nodes.values():
-        turns.take(node)
-    return step.with_nodes(turns.nodes) if turns.last else step
+        if turns.take(node) and node.name not in may_block:
+            turns.last = (node.name,)
+    return step.with_nodes(turns.nodes)
+
+
+def _may_block(step: Step, is_partial: bool) -> set[str]:
+    """What may need a later turn to come first, so that none can wait for it: it follows a queue, or a late feed."""
+    queued = [node for node in step.nodes.values() if node.op.startswith(GIVERS + TAKERS)]
+    starts = [node.name for node in queued] if any(node.op.startswith(GIVERS) for node in queued) else []
+    blocked = {*starts, *(step.feeds if is_partial else ())}
+    for node in step.nodes.values():
+        if not blocked.isdisjoint(node.before):
+            blocked.add(node.name)
+    return blocked
 
 
 class _Turns:
@@ -52,18 +66,19 @@ class _Turns:
         collectives = [name for name, node in step.nodes.items() if is_collective(node.op)]
         self._seen = needed_by(step.nodes, [*reads, *collectives])
 
-    def take(self, node: Node) -> None:
+    def take(self, node: Node) -> bool:
+        """Whether it has a turn, which comes after the `last`."""
         variable = variable_of(self.step.nodes, node.inputs[0]) if node.op in ASSIGNS else None
         is_large = variable is not None and bytes_of(variable) >= LEAST_BYTES
         is_on_card = variable is not None and "GPU" in variable.device and _can_be_copied(variable.dtype("dtype"))
         is_first = node.name in self._first and (is_large or is_on_card)
         would_move = node.op == "AssignVariableOp" and is_large and is_on_card
         if not (is_first or would_move or node.op == "SaveV2") or self._conditions.of_node(node.name):
-            return
+            return False
         own = inputs_first([node.name], lambda name: [n for n in self.step.nodes[name].before if n not in self._seen])
         self._seen.update(own)
         if not self._outside_loops.issuperset(own):  # No edge can lead into a loop.
-            return
+            return False
         waiting = {name for name in own if self.step.nodes[name].op not in _THERE_ALREADY}
         for name in (name for name in own if name in waiting):
             self._hold_back(self.nodes[name], waiting)
@@ -76,7 +91,8 @@ class _Turns:
                 node = self._back_home(node, variable)
         elif variable and variable.name in self.host_state and node.op == "AssignVariableOp":
             node = self._pinned(node, variable)
-        self.nodes[node.name], self.last = node, (node.name,)
+        self.nodes[node.name] = node
+        return True
 
     def _add(self, like: Node, op_type: str, device: str, *inputs: str, **attrs: object) -> Node:
         node = Node(f"{SCOPE}/turn/{like.name}/{len(self.nodes)}", op_type, inputs, self.last, device)
