@@ -67,8 +67,11 @@ class Preparation:
     def __post_init__(self) -> None:
         object.__setattr__(self, "names", tuple(card.name for card in self.cards))
 
-    def for_a_plan(self, step: Step, truths: Mapping[str, bool]) -> Step:
-        """`truths` are the conditions that are fed. What comes back leaves nothing to XLA or in a function."""
+    def for_a_plan(self, step: Step, truths: Mapping[str, bool], is_aside: bool = False) -> Step:
+        """`truths` are the conditions that are fed. What comes back leaves nothing to XLA or in a function.
+
+        A run that `is_aside` of the model's step leaves no large constant on a card, where that step needs the room.
+        """
         step = counters.count_first(step)
         step = known_conditions.settle(step, truths)
         step = flat = self._flat(self._with_chosen_implementations(step), keeps_xla=False)
@@ -76,7 +79,8 @@ class Preparation:
         step = loop_invariants.hoist(step)
         step = unused_carries.drop(identity_n.split(step))
         step = fetched_writers.cover(proof.after_passes(flat, step))
-        return with_optionals_beside_their_lists(self._optimized(self._placed(step)))
+        step = with_optionals_beside_their_lists(self._optimized(self._placed(step)))
+        return transfers.constants_on_host(step) if is_aside and not step.runs_a_model else step
 
     def fits_as_it_is(self, step: Step, free_bytes: int) -> bool:
         """Whether a run with no plan has room, in any order, in what the variables leave of a card."""

@@ -145,7 +145,7 @@ class Question:
         known = {name: shape for name, shape in self.shapes(swap).items() if name not in fixed}
         limits, unmatched = self.job.limits.checked_against(self.step, self.preparation.names)
         if key not in self.prepared:
-            self.prepared[key] = self.preparation.for_a_plan(self.step, self.truths)
+            self.prepared[key] = self.preparation.for_a_plan(self.step, self.truths, self.is_aside)
         step = self.prepared[key]
         if not (swap and swap.enabled and cards):  # Only proportions matter then, so an open size counts as 1.
             ones = {

@@ -1,4 +1,4 @@
-"""Runs that make and load the variables of a step that needs no plan: in turns if they lack room, or as in stock."""
+"""Runs that make, load and update variables beside a step: in turns or planned if they lack room, or as in stock."""
 
 import threading
 
@@ -170,11 +170,11 @@ _UPDATES = {
 }
 
 
-@child.cases([f"{kind}, {update}" for kind in KINDS for update in _UPDATES if (kind, update) != ("ref", "in a branch")])
+@child.cases([f"{kind}, {update}" for kind in KINDS for update in _UPDATES])
 def averaged(name):
     """Each table but the first moves toward the first, as a moving average or a target network does."""
     kind, update = name.split(", ")
-    with tf.Graph().as_default():
+    with models.behaviour(1 if kind == "ref" else 2), tf.Graph().as_default():
         source, *tables = _crowd(kind)
         move = tf.group(*(_UPDATES[update](table, source) for table in tables))
         session, means = _session([source, *tables], 8)
@@ -190,3 +190,40 @@ def test_values_that_are_computed_for_variables_stay_within_the_budget(averaged)
     found, peak_bytes = averaged
     assert found == pytest.approx([1] + [3.25] * 5)
     assert peak_bytes <= 8 * MIB
+
+
+def _accumulated(kind, layers, swap):
+    """Adding up gradients, applying them, clearing them and averaging the weights are runs of their own."""
+    with models.behaviour(1 if kind == "ref" else 2), tf.Graph().as_default():
+        x = tf.constant(np.random.default_rng(0).normal(size=(16, 384)), tf.float32)
+        for layer in range(layers):
+            x += 0.1 * tf.tanh(models.dense(x, 384, f"layer_{layer}"))
+        loss, weights = tf.reduce_mean(x**2), tf.trainable_variables()
+        sums = [tf.Variable(tf.zeros(own.shape), trainable=False) for own in weights]
+        add = tf.group(*(own.assign_add(new) for own, new in zip(sums, tf.gradients(loss, weights), strict=True)))
+        clipped, _ = tf.clip_by_global_norm(sums, 1.0)
+        apply = tf.train.MomentumOptimizer(0.01, 0.9).apply_gradients(zip(clipped, weights, strict=True))
+        clear = tf.group(*(own.assign(own * 0) for own in sums))
+        average = tf.train.ExponentialMovingAverage(0.9).apply(weights)
+        initializer, config = tf.global_variables_initializer(), models.on_cards(runs.SMALL)
+        if swap:
+            mtflms.rewrite([add, loss], swap, session_config=config)
+        with tf.Session(config=config) as session:
+            softgpu.reset()
+            for fetches in [initializer, *[clear, [add, loss], [add, loss], apply, average] * 2]:
+                session.run(fetches)
+            peak_bytes = runs.counters(runs.SMALL)[0]["peak_bytes"]
+            return np.array([session.run(own) for own in tf.global_variables()]), peak_bytes
+
+
+@child.cases([f"{kind}, {layers} layers" for kind in KINDS for layers in (9, 14)])
+def accumulated(name):
+    kind, layers = name.removesuffix(" layers").split(", ")
+    stock, _ = _accumulated(kind, int(layers), None)
+    ours, peak_bytes = _accumulated(kind, int(layers), mtflms.SwapConfig(budget=24 * MIB))
+    np.testing.assert_allclose(ours, stock, rtol=1e-4, atol=1e-8)
+    return peak_bytes
+
+
+def test_training_in_several_runs_gives_stocks_variables_within_the_budget(accumulated):
+    assert accumulated <= 24 * MIB
