@@ -18,6 +18,7 @@ from mtflms.compat import contrib, tf1_names
 from mtflms.errors import ConfigError
 from mtflms.patches import Stock
 
+_V1 = "tensorflow._api.v2.compat.v1"
 _MADE_FOR_TF2 = re.compile(r"mtflms|tensorflow(_estimator)?|tensorboard|(tf_)?keras")
 _NO_ATTRIBUTE = re.compile(r"module '(tensorflow[\w.]*)' has no attribute '(\w+)'")
 _NO_NAME = re.compile(r"cannot import name '(\w+)' from '(tensorflow[\w.]*)'")
@@ -61,17 +62,18 @@ def install(packages: Collection[str] = ()) -> None:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> types.ModuleType:
+        package, _, below = name.partition(".")
+        is_old = (
+            not level
+            and package == "tensorflow"
+            and globals
+            and sees_tf1(str(globals.get("__name__")).partition(".")[0], globals.get("__file__"))
+        )
+        # As in `from tensorflow.gfile import Exists`. TensorFlow 2 has another such module, or none.
+        if is_old and below.partition(".")[0] != "compat" and (own := sys.modules.get(f"{_V1}.{below}")):
+            return own if fromlist else old
         module: types.ModuleType = stock(name, globals, locals, fromlist, level)
-        if level or name.partition(".")[0] != "tensorflow" or not globals:
-            return module
-        if not sees_tf1(str(globals.get("__name__")).partition(".")[0], globals.get("__file__")):
-            return module
-        if module.__name__ == "tensorflow":
-            return old
-        # As in `from tensorflow.train import AdamOptimizer`, where only the submodule is returned.
-        if name.split(".")[1] in ("compat", "contrib", "python", "core"):
-            return module
-        return sys.modules.get(name.replace("tensorflow", "tensorflow._api.v2.compat.v1", 1), module)
+        return old if is_old and module.__name__ == "tensorflow" else module
 
     patches.IMPORT.add(import_)
 

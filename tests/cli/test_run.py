@@ -44,6 +44,10 @@ import tensorflow as tf
 from tensorflow import flags
 from tensorflow.train import AdamOptimizer
 from tensorflow.contrib.layers import layer_norm
+import tensorflow.logging as logging
+import tensorflow.nn.rnn_cell
+from tensorflow.gfile import Exists
+assert Exists(__file__) and logging is tf.logging and tensorflow.nn.rnn_cell is tf.nn.rnn_cell
 normalized = layer_norm(tf.constant([[1.0, 3.0]]))
 with tf.Session() as session:
     session.run(tf.global_variables_initializer())
