@@ -99,7 +99,7 @@ _OTHERS = {
         "For speed, bind SwapConfig.offload_state=False.",
     ),
     "update_on_host": (
-        "The card has no room for the update of a large table or other variable, so the host computes it.",
+        "The card has no room for the arithmetic on a large variable, such as a table's update, so the host does it.",
         "For speed, take a larger card or budget.",
     ),
     "slice_misplaced": (

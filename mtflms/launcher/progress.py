@@ -153,7 +153,7 @@ class ProgressHook(tf.train.SessionRunHook):
 
     def _figures(self, batches: int, seconds: float | None) -> str:
         """The speed is the mean since the last time. The first step is mostly set-up, and has none."""
-        report = journal.latest()
+        report = journal.latest_training()
         devices = report.devices if report else ()
         of_last = f"/{self._last_step}" if self._last_step else ""
         figures = [

@@ -231,7 +231,8 @@ def require_input_shapes(
     }
     if unknown:
         template = {
-            name: ["N" if size is None else size for size in (shape or [None])] for name, shape in unknown.items()
+            name: ["N" if size is None else size for size in (shape.as_list() if shape else [None])]
+            for name, shape in unknown.items()
         }
         raise ConfigError(
             f"The graph leaves the shape of {', '.join(unknown)} open, and memory cannot be planned without it.",

@@ -15,7 +15,7 @@ from mtflms.units import format_size
 
 ACTIONS = {
     "rewritten": "Tensors move to the host or are recomputed, so that the step stays within the budget.",
-    "ordered": "The step fits once its ops run in a fixed order, so nothing moves.",
+    "ordered": "The step fits once its ops run in a fixed order, so nothing is offloaded.",
     "left_alone": "The step fits in any order, so it needs no plan.",
     "disabled": "Swapping is off (SwapConfig.enabled=False), so the stock graph runs.",
     "not_planned": "No memory plan was made.",
@@ -118,7 +118,9 @@ def where_the_time_goes(timing: Timing) -> str:
         "waiting for copies": timing.predicted_seconds - timing.unswapped_seconds - timing.recompute_seconds,
         "unexplained": (timing.measured_seconds or 0) - timing.predicted_seconds,
     }
-    return ", ".join(f"{duration(seconds)} {what}" for what, seconds in parts.items() if seconds >= 1e-6)
+    text = ", ".join(f"{duration(seconds)} {what}" for what, seconds in parts.items() if seconds >= 1e-6)
+    is_faster = timing.measured_seconds and parts["unexplained"] <= -1e-6
+    return f"{text}, less {duration(-parts['unexplained'])} unexplained" if is_faster else text
 
 
 def link(timing: Timing) -> str:
@@ -142,7 +144,8 @@ def moves(device: Device) -> str:
 def saving(own: Saving) -> str:
     time = f"{duration(abs(own.seconds))} {'less' if own.seconds >= 0 else 'more'} a step (predicted)"
     before, after = map(format_size, (own.largest_bytes_before, own.largest_bytes_after))
-    return f"{time}; kernels {own.kernels_before:,} to {own.kernels_after:,}; their largest tensor {before} to {after}"
+    largest = f"; their largest tensor is {after}, not {before}" * (before != after)
+    return f"{time}; {own.kernels_after:,} kernels in place of {own.kernels_before:,}{largest}"
 
 
 def shell_command(argv: Iterable[str]) -> str:

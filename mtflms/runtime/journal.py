@@ -90,6 +90,11 @@ def latest() -> Report | None:
     return _latest
 
 
+def latest_training() -> Report | None:
+    """An evaluation may have come since."""
+    return _training and _training[0]
+
+
 def with_error(report: Report, error: MtflmsError) -> Report:
     """Returns `report` with the error's finding, and the verdict that goes with it."""
     if error.finding in report.findings:

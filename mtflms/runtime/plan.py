@@ -149,7 +149,9 @@ class Question:
         step = self.prepared[key]
         if not (swap and swap.enabled and cards):  # Only proportions matter then, so an open size counts as 1.
             ones = {
-                n: tuple(size or 1 for size in s) for n, s in reading.inputs_of(self.step).items() if s.rank is not None
+                n: tuple(size or 1 for size in s.as_list())
+                for n, s in reading.inputs_of(self.step).items()
+                if s.rank is not None
             }
             with contextlib.suppress(ConfigError):  # Such as for a convolution that is wider than 1.
                 return reading.read(step, ones | known, cards, None, limits), []
@@ -361,7 +363,7 @@ def _about_tables(program: Program, decision: Decision) -> list[Finding]:
     sizes = decision.fitted.too_large if decision.fitted else ()
     variables = [own for own in program.tensors if own.role == "variable" and math.prod(own.shape) in sizes]
     variables.sort(key=lambda own: -own.bytes)
-    message = "The card has no room for the update of a variable of shape {}, so the host computes it, which is slower."
+    message = "The card has no room for the arithmetic on a variable of shape {}, so the host does it, which is slower."
     fix = "A larger card or budget keeps it on the card."
     return [Finding("update_on_host", "warning", message.format(list(own.shape)), fix) for own in variables[:1]]
 

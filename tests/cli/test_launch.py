@@ -15,6 +15,8 @@ import pytest
 from mtflms.cli.main import main
 from mtflms.launcher import progress
 from mtflms.redaction import MASK, of_process
+from mtflms.report.model import Device, Report
+from mtflms.runtime import journal
 from tests import processes
 
 NOISE = """
@@ -129,6 +131,14 @@ def test_the_last_lines_speed_leaves_out_the_last_save(capsys, monkeypatch):
     clock.now = 100.0
     hook.end(None)
     assert "step 3/3  loss 1  4.0 examples/s" in capsys.readouterr().err
+
+
+def test_the_last_lines_peak_is_the_trainings_after_an_evaluation(capsys):
+    for mode, peak_bytes in (("train", 8 << 20), ("eval", 2 << 20)):
+        journal.publish(Report(mode=mode, devices=(Device("GPU:0", measured_peak_bytes=peak_bytes),)), None)
+    hook = progress.ProgressHook(None, 4, None, 1)
+    hook.after_run(types.SimpleNamespace(session=None), types.SimpleNamespace(results=1.0))
+    assert "peak 8.00 MiB" in capsys.readouterr().err
 
 
 def test_a_terminal_gets_a_bar():

@@ -74,9 +74,14 @@ class TestEachModel(runs.FitsAndAgrees):
     pass
 
 
-@child.case
-def open_shape():
-    return refusal(models.train, _fed, mtflms.SwapConfig(), feeds=FEEDS)
+@child.cases(["sizes are numbers", "sizes are Dimensions"])
+def open_shape(form):
+    if form.endswith("Dimensions"):
+        tf.disable_v2_tensorshape()
+    try:
+        return refusal(models.train, _fed, mtflms.SwapConfig(), feeds=FEEDS)
+    finally:
+        tf.enable_v2_tensorshape()
 
 
 def test_a_dimension_that_nothing_gives_is_asked_for(open_shape):

@@ -57,6 +57,15 @@ def test_the_page_has_the_verdict_each_card_and_the_run(show):
         expect(page.locator("#run")).to_contain_text(text)
 
 
+def test_state_on_the_host_is_no_part_of_the_peak(show):
+    resident = dataclasses.replace(samples.card(), resident_bytes=90 << 20, host_state_bytes=0)
+    offloaded = dataclasses.replace(samples.card("/device:GPU:1"), resident_bytes=260 << 20, host_state_bytes=200 << 20)
+    page = show(samples.healthy(devices=(resident, offloaded)))
+    expect(page.locator("#card-0")).to_contain_text("90.0 MiB of it stays resident")
+    expect(page.locator("#card-1")).to_contain_text("200 MiB more waits on the host")
+    expect(page.locator("#card-1")).not_to_contain_text("stays resident")
+
+
 def test_the_table_is_searched_filtered_sorted_and_paged(show):
     page = show(samples.healthy())
     rows = page.locator("#rows tr")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mtflms.findings import Finding
 from mtflms.report import phrases, terminal
-from mtflms.report.model import Device, Placement, Report
+from mtflms.report.model import Device, Placement, Report, Timing
 from tests.report import samples
 
 
@@ -83,6 +83,14 @@ def test_users_text_is_neither_markup_nor_an_escape(monkeypatch):
     )
     text = on_a_terminal(monkeypatch, terminal.print_findings, [finding])
     assert "[red]a[/b] :smile: \\x1b[2J\\r\\udcff\n    mtflms: ok" in text
+
+
+@pytest.mark.parametrize(
+    ("seconds", "rest"), [(None, ""), (0.05, ""), (0.07, ", 20.0 ms unexplained"), (0.03, ", less 20.0 ms unexplained")]
+)
+def test_the_parts_of_a_step_add_up_to_its_measured_time(seconds, rest):
+    timing = Timing(0.04, 0.05, 0.04, "compute", 1e9, 1e9, "measured", measured_seconds=seconds)
+    assert phrases.where_the_time_goes(timing) == f"40.0 ms compute, 10.0 ms waiting for copies{rest}"
 
 
 def test_a_share_is_never_rounded_to_all_or_nothing():
