@@ -97,6 +97,11 @@ def masks_behind(nodes: Nodes, top: Frame, marked: Sequence[str]) -> dict[str, i
     return masks
 
 
+def is_a_pivot(nodes: Nodes, node: Node) -> bool:
+    """Whether an edge from it puts a node in a branch or in a loop's body."""
+    return node.op == "Identity" and nodes[producer(node.inputs[0])].op in SWITCHES
+
+
 def is_loop_switch(nodes: Nodes, node: Node) -> bool:
     return node.op in SWITCHES and nodes[producer(node.inputs[1])].op == "LoopCond"
 

@@ -18,14 +18,15 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.axes import Axes, axes_of
+from mtflms.graph.control_flow import is_a_pivot
 from mtflms.graph.kernels import gpu_kernel, signature
 from mtflms.graph.nodes import SCOPE, Node, Shape, behind, constant, identity, port, producer, reached_from, rewired
-from mtflms.graph.op_types import RESHAPES, is_pure, written_inputs
+from mtflms.graph.op_types import RESHAPES, is_pure
 from mtflms.graph.pivots import Pivots
 from mtflms.graph.read.calls import MOST_VALUES
 from mtflms.graph.read.shapes import OPAQUE_TYPES, Spec, Specs
 from mtflms.graph.step import Step
-from mtflms.graph.variables import variable_of
+from mtflms.graph.variables import variable_of, written_by
 
 LEAST_ELEMENTS = 1 << 14  # A smaller tensor costs about as much as the launch of an op.
 
@@ -129,11 +130,26 @@ class Draft:
             return False
         if node.name in self.step.running and self.pivots.of(node.name) is None:
             return False
+        if node.name in self.step.running and self._is_ordered_by_a_constant(node):
+            return False
         specs = (*self.specs[node.name], *map(self.spec, node.inputs))
         is_plain = all(own.is_fixed and own.shape is not None and 0 not in own.shape for own in specs)
         return (
             is_plain and not any(own.dtype in OPAQUE_TYPES for own in specs) and not self._reads(node, self._unsettled)
         )
+
+    def _is_ordered_by_a_constant(self, node: Node) -> bool:
+        """Of the edges from an effect to an op and to its axes, Grappler keeps the second. A pass would lose that."""
+        nodes = self.step.nodes
+        constants = [own for own in map(nodes.__getitem__, map(producer, node.inputs)) if own.op == "Const"]
+        awaited = [name for own in constants for name in own.after if not is_a_pivot(nodes, nodes[name])]
+        if not awaited:
+            return False
+
+        def effects_of(names: Iterable[str]) -> int:
+            return functools.reduce(int.__or__, (self.step.effects.get(name, 0) for name in names), 0)
+
+        return bool(effects_of(awaited) & ~effects_of(name for name in node.before if nodes[name].op != "Const"))
 
     def may_skip(self, node: Node) -> bool:
         """Whether a later op may read its inputs in its place."""
@@ -144,8 +160,7 @@ class Draft:
         return any(own and own.name in variables for own in shown)
 
     def _changed_by(self, nodes: Iterable[Node]) -> set[str]:
-        changed = (variable_of(self.nodes, node.inputs[at]) for node in nodes for at in written_inputs(node.op))
-        return {own.name for own in changed if own and own.op != "VarHandleOp"}
+        return {own.name for own in written_by(self.nodes, nodes) if own.op != "VarHandleOp"}
 
     @functools.cached_property
     def _written(self) -> set[str]:

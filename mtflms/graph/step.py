@@ -13,14 +13,16 @@ import tensorflow.compat.v1 as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.python.eager import context
 
-from mtflms.graph.control_flow import Conditions, Frame, split_into_frames
-from mtflms.graph.nodes import Node, Nodes, needed_by, producer, pruned, reached_from
-from mtflms.graph.op_types import VARIABLES, is_product, runs_a_function, written_inputs
+from mtflms.graph.control_flow import Conditions, Frame, masks_behind, split_into_frames
+from mtflms.graph.nodes import SCOPE, Node, Nodes, needed_by, producer, pruned, reached_from
+from mtflms.graph.op_types import BATCH_SOURCES, GIVERS, VARIABLES, is_product, is_pure, runs_a_function, written_inputs
 from mtflms.graph.stacks import Stack, stacks_of
 
 Library = Mapping[str, FunctionDef]
 
 LOOPS_OVER_A_DATASET = "ReduceDataset"
+# When these run makes no difference to any other op.
+_APART = (*VARIABLES, "ReadVariableOp", "ResourceGather", "Random", "TruncatedNormal", "Assert")
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +76,20 @@ class Step:
     @cached_property
     def conditions(self) -> Conditions:
         return Conditions(self.nodes)
+
+    @cached_property
+    def effects(self) -> Mapping[str, int]:
+        """For each running node, a bit for each op that it waits for, or is, and whose order matters.
+
+        That of a step's only batch does not, nor that of a draw's own counter.
+        """
+        impure = [node for node in self.running.values() if not (is_pure(node.op) or node.op.startswith(_APART))]
+        sources = [node.name for node in impure if node.op.startswith(BATCH_SOURCES + GIVERS)]
+        apart = sources if len(sources) == 1 else []
+        acting = [
+            n.name for n in impure if n.inputs and n.name not in apart and not n.name.startswith(f"{SCOPE}/draw/")
+        ]
+        return masks_behind(self.running, self.top, acting)
 
     @cached_property
     def readers(self) -> Mapping[str, list[Node]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import tensorflow.compat.v1 as tf
 
 from mtflms.graph.control_flow import is_loop_merge
@@ -31,6 +33,12 @@ def shows_its_input(nodes: Nodes, node: Node) -> bool:
     if node.op in MERGES:
         return variable_of(nodes, node.output()) is not None
     return node.op in ALIASES | ENTERS or bool(written_inputs(node.op) and signature(node.op).ref_inputs)
+
+
+def written_by(nodes: Nodes, writers: Iterable[Node]) -> list[Node]:
+    """The variables that these nodes change."""
+    found = (variable_of(nodes, node.inputs[at]) for node in writers for at in written_inputs(node.op))
+    return list(filter(None, found))
 
 
 def bytes_of(variable: Node) -> int:

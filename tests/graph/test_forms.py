@@ -289,3 +289,23 @@ def test_two_batches_are_taken_in_the_order_that_an_edge_gives_them():
     whole = forms_of(graph, [result], []).whole
     assert whole.stages
     assert "first" in needed_by(whole.context.step.nodes, ["second"])
+
+
+_WITH_CONSTANTS = {
+    "axes": lambda x, ids: tf.transpose(x),
+    "depth": lambda x, ids: tf.one_hot(ids, 256) @ x,
+    "multiples": lambda x, ids: tf.tile(x[:1], [256, 1]) * x,
+}
+
+
+@pytest.mark.parametrize("use", _WITH_CONSTANTS.values(), ids=_WITH_CONSTANTS)
+def test_an_op_still_follows_the_update_that_its_constants_wait_for(use):
+    with models.behaviour(1), tf.Graph().as_default() as graph:
+        x, ids = tf.placeholder(tf.float32, [256, 256]), tf.placeholder(tf.int32, [256])
+        scale = tf.get_variable("scale", [])
+        update = scale.assign_add(1.0, name="update")
+        with tf.control_dependencies([update]):
+            late = use(x, ids)
+        result = tf.multiply(late, scale, name="result")
+    step = forms_of(graph, [result, update], [x, ids]).whole.context.step
+    assert any(step.nodes[name].op == "AssignAdd" for name in needed_by(step.nodes, ["result"]))

@@ -7,14 +7,9 @@ step without them needs one. See Note [Updates in place].
 
 from __future__ import annotations
 
-from mtflms.graph.control_flow import Condition, masks_behind
+from mtflms.graph.control_flow import Condition, is_a_pivot
 from mtflms.graph.draft import LEAST_ELEMENTS, Draft, Shaped
-from mtflms.graph.nodes import SCOPE, Node, producer
-from mtflms.graph.op_types import BATCH_SOURCES, GIVERS, SWITCHES, VARIABLES, is_pure
-from mtflms.graph.step import Step
-
-# When these run makes no difference to any other op.
-_APART = (*VARIABLES, "ReadVariableOp", "ResourceGather", "Random", "TruncatedNormal", "Assert")
+from mtflms.graph.nodes import Node, producer
 
 
 def without(draft: Draft) -> Shaped:
@@ -28,9 +23,7 @@ def without(draft: Draft) -> Shaped:
 
     def may_be_idle(node: Node, awaited: Node) -> bool:
         """An edge from a constant or a pivot is only there to give a condition, which the inputs may give too."""
-        gives_a_condition = awaited.op == "Const" or (
-            awaited.op == "Identity" and draft.maker(awaited.inputs[0]).op in SWITCHES
-        )
+        gives_a_condition = awaited.op == "Const" or is_a_pivot(step.nodes, awaited)
         return is_large(awaited) or (
             gives_a_condition and is_large(node) and step.conditions.of_node(awaited.name) <= condition_of_inputs(node)
         )
@@ -47,7 +40,7 @@ def without(draft: Draft) -> Shaped:
     }
     if not ties:
         return draft.shaped
-    effects, conditions = masks_behind(step.running, step.top, _acting(step)), step.conditions
+    effects, conditions = step.effects, step.conditions
     loop_of = {name: loop for loop in step.top.loops for name in loop.names}
     # The first small node in each loop and branch, for a node with no input to wait for instead.
     anchors: dict[tuple[object, Condition], tuple[str, ...]] = {(None, frozenset()): ()}
@@ -68,15 +61,3 @@ def without(draft: Draft) -> Shaped:
     is_changed = any(nodes[name] is not step.nodes[name] for name in ties)
     is_whole = all(node.op == "NoOp" for name, node in step.running.items() if name not in looser.running)
     return Shaped(looser, draft.specs) if is_changed and is_whole else draft.shaped
-
-
-def _acting(step: Step) -> list[str]:
-    """The ops whose order matters. That of a step's only batch does not, nor that of a draw's own counter."""
-    impure = [node for node in step.running.values() if not (is_pure(node.op) or node.op.startswith(_APART))]
-    sources = [node.name for node in impure if node.op.startswith(BATCH_SOURCES + GIVERS)]
-    apart = sources if len(sources) == 1 else []
-    return [
-        node.name
-        for node in impure
-        if node.inputs and node.name not in apart and not node.name.startswith(f"{SCOPE}/draw/")
-    ]
