@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import sys
 import traceback
 import types
 from collections.abc import Collection, Sequence
@@ -18,7 +17,6 @@ from mtflms.compat import contrib, tf1_names
 from mtflms.errors import ConfigError
 from mtflms.patches import Stock
 
-_V1 = "tensorflow._api.v2.compat.v1"
 _MADE_FOR_TF2 = re.compile(r"mtflms|tensorflow(_estimator)?|tensorboard|(tf_)?keras")
 _NO_ATTRIBUTE = re.compile(r"module '(tensorflow[\w.]*)' has no attribute '(\w+)'")
 _NO_NAME = re.compile(r"cannot import name '(\w+)' from '(tensorflow[\w.]*)'")
@@ -70,12 +68,19 @@ def install(packages: Collection[str] = ()) -> None:
             and sees_tf1(str(globals.get("__name__")).partition(".")[0], globals.get("__file__"))
         )
         # As in `from tensorflow.gfile import Exists`. TensorFlow 2 has another such module, or none.
-        if is_old and below.partition(".")[0] != "compat" and (own := sys.modules.get(f"{_V1}.{below}")):
+        if is_old and below.partition(".")[0] != "compat" and (own := _module_of_tf1(below)):
             return own if fromlist else old
         module: types.ModuleType = stock(name, globals, locals, fromlist, level)
         return old if is_old and module.__name__ == "tensorflow" else module
 
     patches.IMPORT.add(import_)
+
+
+def _module_of_tf1(path: str) -> types.ModuleType | None:
+    found: object = tf.compat.v1
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found if isinstance(found, types.ModuleType) else None
 
 
 def missing_symbol(error: BaseException, is_tf1: bool) -> ConfigError | None:

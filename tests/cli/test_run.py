@@ -47,6 +47,9 @@ from tensorflow.contrib.layers import layer_norm
 import tensorflow.logging as logging
 import tensorflow.nn.rnn_cell
 from tensorflow.gfile import Exists
+from tensorflow.flags import FLAGS
+from tensorflow.layers import dense
+assert FLAGS is flags.FLAGS and dense is tf.layers.dense
 assert Exists(__file__) and logging is tf.logging and tensorflow.nn.rnn_cell is tf.nn.rnn_cell
 normalized = layer_norm(tf.constant([[1.0, 3.0]]))
 with tf.Session() as session:
