@@ -13,6 +13,8 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.devices import allocators, cards, options, pinned_pool
 from mtflms.devices.cards import Session
+from mtflms.errors import ConfigError, DoesNotFitError
+from mtflms.findings import Finding
 from mtflms.frontends import strategies
 from mtflms.frontends.mesh.masters import Masters
 from mtflms.frontends.partial_runs import PartialRun
@@ -20,10 +22,10 @@ from mtflms.graph.capture.fetches import Fetches
 from mtflms.graph.capture.session_graph import SessionGraph, feed_name
 from mtflms.graph.kernels import holds_state
 from mtflms.graph.nodes import Node, needed_by, producer
-from mtflms.graph.op_types import ASSIGNS, BATCH_SOURCES, is_pure, written_inputs
+from mtflms.graph.op_types import ASSIGNS, BATCH_SOURCES, is_pure
 from mtflms.graph.passes import checkpoints
 from mtflms.graph.step import Step
-from mtflms.graph.variables import bytes_of, variable_of
+from mtflms.graph.variables import bytes_of, written_by
 from mtflms.pipeline import planning, reading
 from mtflms.pipeline.prepare import Beside, Preparation
 from mtflms.planner.search import MARGIN_SHARE
@@ -34,6 +36,13 @@ from mtflms.runtime.job import Job
 from mtflms.runtime.own_session import Fed, Graft, OwnSession, run_plainly
 from mtflms.runtime.plan import Plan, Question, collector_paused, make_plan
 from mtflms.runtime.runner import Run, Runner, StockRun
+
+_UPDATES_ON_HOST = Finding(
+    "update_on_host",
+    "warning",
+    "The card has no room for a run that computes new values for variables, so the host does it, which is slower.",
+    "A larger card or budget keeps it on the card.",
+)
 
 
 def declare(job: Job, session: Session | None) -> Plan:
@@ -62,12 +71,18 @@ def declare(job: Job, session: Session | None) -> Plan:
 
 @dataclass(eq=False)
 class _Kind:
-    """One kind of run. `pulled` is a batch that is taken first, and then fed, since only the batch shows its size."""
+    """One kind of run.
+
+    Attributes:
+        pulled: A batch that is taken first, and then fed, since only the batch shows its size.
+        has_a_way_out: Whether it runs with no plan if it is refused one.
+    """
 
     run: Run
     pulled: Sequence[tf.Tensor]
     is_step: bool
     unplanned: Graft | None = None
+    has_a_way_out: bool = False
 
     @functools.cached_property
     def restores(self) -> list[checkpoints.Restore]:
@@ -88,8 +103,7 @@ class _Kind:
 def _updates(step: Step, on_host: Collection[str]) -> bool:
     """Whether it changes a variable on the host in place, as a run does that only applies accumulated gradients."""
     writers = (node for node in step.nodes.values() if on_host and node.op not in ASSIGNS)
-    variables = (variable_of(step.nodes, node.inputs[at]) for node in writers for at in written_inputs(node.op))
-    return any(variable and variable.output() in on_host for variable in variables)
+    return any(variable.output() in on_host for variable in written_by(step.nodes, writers))
 
 
 def _install(own: OwnSession, job: Job, preparation: Preparation, step: Step) -> Graft:
@@ -163,7 +177,14 @@ class SessionRuns:
             if not self._has_trained and kind.run.step.mode == "train":
                 self._has_trained = True
                 self._forget_kinds_with_masters()
-            return self._runner.run(kind.run, values, None if self.own else stock, options, metadata)
+            try:
+                return self._runner.run(kind.run, values, None if self.own else stock, options, metadata)
+            except (ConfigError, DoesNotFitError):  # Nothing has run yet.
+                if not kind.has_a_way_out:
+                    raise
+            journal.note(_UPDATES_ON_HOST)
+            with self._lock:
+                kind.unplanned, kind.is_step = self._unplanned(kind.run.step), False
         if kind.unplanned:
             checkpoints.require_what_is_restored(kind.restores, values)
         try:
@@ -195,24 +216,25 @@ class SessionRuns:
         if is_wanted and self._runner.has_a_plan_for(run):
             return _Kind(run, (), True)
         is_declared = declared is not None and run.step.is_a_form_of(declared.question.step)
-        is_step = run.step.runs_a_model or _updates(run.step, run.on_host) or self._may_lack_room(run.step)
-        may_plan = is_wanted and (is_declared or (is_step and (self.own or not declared)))
+        is_step = run.step.runs_a_model or _updates(run.step, run.on_host)
+        needs_one = is_declared or bool(is_step and (self.own or not declared))
+        may_plan = is_wanted and (needs_one or self._would_gain_by_a_plan(run.step))
         variables = self._graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
         if may_plan and not strategies.stands_in_the_way(self._job, variables):
             pulled = self._open_batches(run.step)
             step = self._copy.capture(targets, results, [*feeds, *pulled], with_extras=True)
-            return _Kind(self._as_run(step), pulled, True)
-        graft = self.own.install(self._without_a_plan(run.step)) if self.own else None
+            return _Kind(self._as_run(step), pulled, True, has_a_way_out=not needs_one)
+        return _Kind(run, (), False, self._unplanned(run.step))
+
+    def _would_gain_by_a_plan(self, step: Step) -> bool:
+        beside = self._beside(step) if self.own else None
+        return beside is not None and self._preparation.would_gain_by_a_plan(step, beside)
+
+    def _unplanned(self, step: Step) -> Graft | None:
+        graft = self.own.install(self._without_a_plan(step)) if self.own else None
         for finding in graft.findings if graft else ():
             journal.note(finding)
-        return _Kind(run, (), False, graft)
-
-    def _may_lack_room(self, step: Step) -> bool:
-        """A run that computes new values for variables has temporaries, which only a plan can bound."""
-        beside = (
-            self._beside(step) if self.own and self._preparation.computes_updates(step, self._have_values) else None
-        )
-        return beside is not None and not self._preparation.fits_as_it_is(step, beside.free_bytes)
+        return graft
 
     def _keep_masters_for(self, step: Step) -> None:
         if fills := self._masters.give_up(step, step.runs_a_model, self._has_trained):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from sys import intern
 from typing import NamedTuple, TypeVar
@@ -51,6 +52,10 @@ class Node(NamedTuple):
     def before(self) -> list[str]:
         """The nodes that it waits for, through edges of either kind."""
         return [*map(producer, self.inputs), *self.after]
+
+    @property
+    def is_on_host(self) -> bool:
+        return "CPU" in self.device
 
     @property
     def partners(self) -> list[str]:
@@ -189,6 +194,15 @@ def inputs_first(items: Iterable[Item], inputs: Callable[[Item], list[Item]]) ->
 def needed_by(nodes: Nodes, names: Iterable[str]) -> set[str]:
     """The nodes that running these runs."""
     return reached_from(names, lambda name: nodes[name].before)
+
+
+def following(nodes: Nodes, names: Iterable[str]) -> set[str]:
+    """These, and the nodes that wait for one of them."""
+    waiting = defaultdict(list)
+    for node in nodes.values():
+        for name in node.before:
+            waiting[name].append(node.name)
+    return reached_from(names, waiting.__getitem__)
 
 
 def forward_inputs(nodes: Nodes, name: str) -> list[str]:

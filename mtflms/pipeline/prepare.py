@@ -18,6 +18,7 @@ from mtflms.graph.passes import (
     fetched_writers,
     identity_n,
     known_conditions,
+    late_reads,
     loop_invariants,
     optionals,
     seeded,
@@ -46,6 +47,11 @@ class Beside(NamedTuple):
     free_bytes: int
     have_values: Collection[str]
     whole_share: float = 0.75
+
+
+def _serving_the_host(step: Step, beside: Beside) -> Step:
+    step = with_variables_on_host(step, beside.host_state)
+    return transfers.keep_off_the_cards(step, beside.host_state, beside.room_bytes)
 
 
 @dataclass(frozen=True)
@@ -86,17 +92,24 @@ class Preparation:
         """Whether a run with no plan has room, in any order, in what the variables leave of a card."""
         return unplanned.most_bytes(optimize.inline(step, True)) <= free_bytes
 
-    def computes_updates(self, step: Step, have_values: Collection[str]) -> bool:
-        return unplanned.computes_updates(optimize.inline(step, True), have_values)
+    def would_gain_by_a_plan(self, step: Step, beside: Beside) -> bool:
+        """Whether a card may lack room for the updates that it computes. With no plan, the host would compute them.
+
+        A plan could only guess a size that is not known.
+        """
+        step = _serving_the_host(optimize.inline(step, True), beside)
+        if not unplanned.computes_updates(step, beside.have_values) or None in unplanned.made_bytes(step).values():
+            return False
+        return unplanned.most_bytes(step) > beside.free_bytes
 
     def without_a_plan(self, step: Step, beside: Beside | None = None, is_partial: bool = False) -> Step:
         """For a run with no plan, which may have to leave room `beside` the session's step."""
-        step = transfers.broadcast_on_host(self._flat(step, keeps_xla=True))
+        step = stock = transfers.broadcast_on_host(self._flat(step, keeps_xla=True))
         if beside:
-            step = with_variables_on_host(transfers.first_values_on_host(step, beside.free_bytes), beside.host_state)
-            step = transfers.keep_off_the_cards(step, beside.host_state, beside.room_bytes)
+            step = _serving_the_host(transfers.first_values_on_host(step, beside.free_bytes), beside)
+            step = step if step.runs_a_model else transfers.updates_on_host(step, beside.free_bytes)
         step = self._placed(step) if step.runs_a_model else place(step, self.names, None)
-        step = optimize.optimize(step, self.config, self._capabilities)
+        step = optimize.optimize(late_reads.keep(stock, step) if beside else step, self.config, self._capabilities)
         step = step if step.runs_a_model else transfers.constants_on_host(step)
         if beside is None:
             return step
@@ -106,7 +119,7 @@ class Preparation:
 
     def on_host(self, step: Step, variables: Collection[str]) -> Step:
         """For variables that live there, and that this step cannot stream: what uses them runs there too."""
-        return self._placed(with_variables_on_host(step, variables))
+        return late_reads.keep(step, self._placed(with_variables_on_host(step, variables)))
 
     @property
     def _capabilities(self) -> dict[str, str]:

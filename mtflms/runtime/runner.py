@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
@@ -144,7 +145,12 @@ class Runner:
 
     def _serving(self, run: Run) -> list[Plan]:
         settings = self._job.settings
-        for plan in [plan for plan in self._plans if plan.settings != settings] + self._plans[:-_MOST_PLANS]:
+        rivals = defaultdict(list)  # A program may have a run for each variable, and those plans are small.
+        for plan in self._plans:
+            step = plan.question.step
+            rivals[None if step.runs_a_model else id(step)].append(plan)
+        oldest = [plan for plans in rivals.values() for plan in plans[:-_MOST_PLANS]]
+        for plan in [plan for plan in self._plans if plan.settings != settings] + oldest:
             self._drop(plan)
         run.served_by |= {p: serving.serves_fetches(p, run.step) for p in self._plans if p not in run.served_by}
         return [plan for plan in self._plans if run.served_by[plan]]

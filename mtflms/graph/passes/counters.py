@@ -15,7 +15,7 @@ from mtflms.graph.control_flow import Condition, Conditions, split_into_frames
 from mtflms.graph.nodes import Node, needed_by
 from mtflms.graph.op_types import BRANCHES, VARIABLES, is_product, written_inputs
 from mtflms.graph.step import Step
-from mtflms.graph.variables import shows_its_input, variable_of
+from mtflms.graph.variables import shows_its_input, variable_of, written_by
 
 
 def count_first(step: Step) -> Step:
@@ -38,8 +38,7 @@ def races(step: Step) -> list[tuple[str, str]]:
         return counters.intersection(own.name for tensor in tensors if (own := variable_of(nodes, tensor)))
 
     def is_costly(name: str) -> bool:
-        variables = (variable_of(nodes, nodes[name].inputs[at]) for at in written_inputs(nodes[name].op))
-        return step.holds(nodes[name], is_product) or any(own and not _is_scalar(own) for own in variables)
+        return step.holds(nodes[name], is_product) or not all(map(_is_scalar, written_by(nodes, [nodes[name]])))
 
     @functools.cache
     def work_before(branch: Condition | str) -> set[str]:

@@ -18,7 +18,7 @@ from mtflms.graph.op_types import ASSIGNS, VARIABLES, written_inputs
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.unplanned import made_bytes
 from mtflms.graph.step import Step
-from mtflms.graph.variables import bytes_of, is_initializer
+from mtflms.graph.variables import bytes_of, is_initializer, written_by
 from mtflms.planner.state import LEAST_BYTES
 
 BROADCAST = "HorovodBroadcast"
@@ -44,8 +44,8 @@ def keep_off_the_cards(step: Step, host_state: Collection[str], room_bytes: int)
     moved = {node.name for node in users} | _making(nodes, [node for node in users if written_inputs(node.op)])
     moved.update(name for path in _transfers(nodes) for name in path if nodes[name].op in _MOVERS)
     # Where first values fit the card all at once they are made there, since the host may round them differently.
-    starts = [node for node in nodes.values() if is_initializer(node) and _is_on_host(nodes[producer(node.inputs[0])])]
-    made = [nodes[producer(node.inputs[0])] for node in starts if not _is_on_host(nodes[producer(node.inputs[1])])]
+    starts = [node for node in nodes.values() if is_initializer(node) and nodes[producer(node.inputs[0])].is_on_host]
+    made = [nodes[producer(node.inputs[0])] for node in starts if not nodes[producer(node.inputs[1])].is_on_host]
     return _on_host(step, moved | _making(nodes, starts) if 2 * sum(map(bytes_of, made)) > room_bytes else moved)
 
 
@@ -61,6 +61,17 @@ def first_values_on_host(step: Step, room_bytes: int) -> Step:
     return _on_host(step, moved)
 
 
+def updates_on_host(step: Step, room_bytes: int) -> Step:
+    """Likewise the later values of variables. Not all of these take turns, so they need the room all at once."""
+    writers = [node for node in step.nodes.values() if written_inputs(node.op) and not is_initializer(node)]
+    making = _making(step.nodes, writers) - {node.name for node in writers}
+    on_cards = [name for name in making if not step.nodes[name].is_on_host]
+    made = made_bytes(step) if on_cards else {}
+    largest = max(map(bytes_of, written_by(step.nodes, writers)), default=0)
+    need_bytes = sum(largest if size is None else size for size in map(made.__getitem__, on_cards))
+    return _on_host(step, on_cards) if need_bytes >= max(LEAST_BYTES, room_bytes) else step
+
+
 def constants_on_host(step: Step) -> Step:
     """A constant keeps its memory while its session lasts, and first values may be as large as all variables."""
     constants = (node for node in step.nodes.values() if node.op == "Const")
@@ -74,7 +85,7 @@ def pin_state(step: Step) -> Step:
     A ref variable keeps for life the buffer of its first assignment, and Grappler lets a restore hand over its
     pageable one. Each load from that would first be copied by the thread that launches the kernels.
     """
-    assigns = (node for node in step.nodes.values() if node.op == "Assign" and _is_on_host(node))
+    assigns = (node for node in step.nodes.values() if node.op == "Assign" and node.is_on_host)
     pinned = {node.name: node.with_attrs(**{ADOPTS_ITS_INPUT: None}) for node in assigns}
     return dataclasses.replace(step, nodes={**step.nodes, **pinned})
 
@@ -88,8 +99,8 @@ def _transfers(nodes: Nodes) -> Iterator[set[str]]:
     for end in (node for node in nodes.values() if node.op in ASSIGNS or node.op == "SaveV2"):
         path = reached_from(map(producer, end.inputs[3:] if end.op == "SaveV2" else end.inputs[1:]), sources)
         ends = [nodes[name] for name in path if nodes[name].op not in _MOVERS | _READS | {"Const"}]
-        is_moved = all(node.op in VARIABLES or _is_on_host(node) for node in ends)
-        if end.op == "SaveV2" or (is_moved and any(map(_is_on_host, (end, *ends)))):
+        is_moved = all(node.op in VARIABLES or node.is_on_host for node in ends)
+        if end.op == "SaveV2" or (is_moved and any(node.is_on_host for node in (end, *ends))):
             yield path
 
 
@@ -106,7 +117,3 @@ def _making(nodes: Nodes, assigns: Iterable[Node]) -> set[str]:
 def _on_host(step: Step, names: Collection[str]) -> Step:
     moved = {name: step.nodes[name]._replace(device=host_of(step.nodes[name].device)) for name in names}
     return dataclasses.replace(step, nodes={**step.nodes, **moved})
-
-
-def _is_on_host(node: Node) -> bool:
-    return "CPU" in node.device

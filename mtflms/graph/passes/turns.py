@@ -1,4 +1,4 @@
-"""Has a run that initializes, restores or saves take one variable after another.
+"""Has a run that initializes, restores, updates or saves take one variable after another.
 
 TensorFlow would start on all of them at once. That needs the room for every variable twice, and leaves those of a card
 scattered among the holes of their temporaries, where a plan counts on free memory in one piece. So each turn waits for
@@ -13,12 +13,12 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.graph.control_flow import split_into_frames
 from mtflms.graph.kernels import input_types
-from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, inputs_first, needed_by, producer
+from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, following, inputs_first, needed_by, producer
 from mtflms.graph.op_types import ASSIGNS, GIVERS, PLACEHOLDERS, TAKERS, TO_CARD, TO_HOST, VARIABLES, is_collective
 from mtflms.graph.passes.transfers import ADOPTS_ITS_INPUT
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
-from mtflms.graph.variables import bytes_of, is_initializer, variable_of
+from mtflms.graph.variables import bytes_of, is_initializer, variable_of, written_by
 from mtflms.planner.state import LEAST_BYTES
 
 _THERE_ALREADY = VARIABLES | PLACEHOLDERS | {"Const"}
@@ -27,7 +27,7 @@ _THERE_ALREADY = VARIABLES | PLACEHOLDERS | {"Const"}
 def one_at_a_time(
     step: Step, host_state: Collection[str], have_values: Collection[str], spare_bytes: int, is_partial: bool
 ) -> Step:
-    """Gives a turn to each first value, each piece of a save, and each large resource variable that is assigned.
+    """Gives a turn to each first value, each piece of a save, and each large update that would need room of its own.
 
     `host_state` are the variables to keep in pinned memory. Those that `have_values` have a place on their card.
     A card has room for a second copy of one up to `spare_bytes`.
@@ -43,11 +43,7 @@ def _may_block(step: Step, is_partial: bool) -> set[str]:
     """What may need a later turn to come first, so that none can wait for it: it follows a queue, or a late feed."""
     queued = [node for node in step.nodes.values() if node.op.startswith(GIVERS + TAKERS)]
     starts = [node.name for node in queued] if any(node.op.startswith(GIVERS) for node in queued) else []
-    blocked = {*starts, *(step.feeds if is_partial else ())}
-    for node in step.nodes.values():
-        if not blocked.isdisjoint(node.before):
-            blocked.add(node.name)
-    return blocked
+    return following(step.nodes, [*starts, *(step.feeds if is_partial else ())])
 
 
 class _Turns:
@@ -59,7 +55,7 @@ class _Turns:
         assigns = [node for node in step.nodes.values() if node.op in ASSIGNS]
         self._first = {n.name for n in assigns if is_initializer(n) or _comes_from_the_host(step.nodes, n.inputs[1])}
         # A read that races with an assignment keeps its head start. And ranks may differ in the order of their turns.
-        later = {producer(node.inputs[0]) for node in assigns if not is_initializer(node)}
+        later = {own.name for own in written_by(step.nodes, (n for n in step.nodes.values() if not is_initializer(n)))}
         reads = [
             node.name for name in later for node in step.readers[name] if node.op in ("Identity", "ReadVariableOp")
         ]
@@ -73,7 +69,8 @@ class _Turns:
         is_on_card = variable is not None and "GPU" in variable.device and _can_be_copied(variable.dtype("dtype"))
         is_first = node.name in self._first and (is_large or is_on_card)
         would_move = node.op == "AssignVariableOp" and is_large and is_on_card
-        if not (is_first or would_move or node.op == "SaveV2") or self._conditions.of_node(node.name):
+        has_one = is_first or would_move or node.op == "SaveV2" or self._is_updated_from_the_host(node)
+        if not has_one or self._conditions.of_node(node.name):
             return False
         own = inputs_first([node.name], lambda name: [n for n in self.step.nodes[name].before if n not in self._seen])
         self._seen.update(own)
@@ -94,6 +91,12 @@ class _Turns:
         self.nodes[node.name] = node
         return True
 
+    def _is_updated_from_the_host(self, node: Node) -> bool:
+        """As by an optimizer whose gradients are fed."""
+        written = [] if node.op in ASSIGNS or self.step.runs_a_model else written_by(self.step.nodes, [node])
+        is_large = any(bytes_of(own) >= LEAST_BYTES and not own.is_on_host for own in written)
+        return is_large and any(_comes_from_the_host(self.step.nodes, tensor) for tensor in node.inputs)
+
     def _add(self, like: Node, op_type: str, device: str, *inputs: str, **attrs: object) -> Node:
         node = Node(f"{SCOPE}/turn/{like.name}/{len(self.nodes)}", op_type, inputs, self.last, device)
         self.nodes[node.name] = node.with_attrs(**attrs)
@@ -109,7 +112,7 @@ class _Turns:
                 inputs[at] = self._add(
                     node, "Identity", host_of(source.device), self._on_host[tensor], T=dtype
                 ).output()
-            elif is_value and source.op in VARIABLES and "GPU" in source.device and "CPU" in node.device:
+            elif is_value and _crosses_at_once(source, node):
                 inputs[at] = self._add(node, "Identity", source.device, tensor, T=dtype).output()
         is_a_start = not node.op.endswith("Merge") and all(name not in waiting for name in node.before)
         self.nodes[node.name] = node._replace(inputs=tuple(inputs)).waiting_for(*self.last * is_a_start)
@@ -117,7 +120,7 @@ class _Turns:
     def _to_card(self, assign: Node, variable: Node) -> Node:
         value, dtype, card = assign.inputs[1], variable.dtype("dtype"), variable.device
         source = self.nodes[producer(behind(self.nodes, value, "Identity"))]
-        if source.op == "Fill" or "CPU" in source.device:  # One Fill may serve many variables.
+        if source.op == "Fill" or source.is_on_host:  # One Fill may serve many variables.
             for name in {source.name, producer(value)}:
                 self.nodes[name] = self.nodes[name]._replace(device=host_of(self.nodes[name].device or card))
         else:
@@ -161,9 +164,15 @@ class _Turns:
         return assign._replace(inputs=(assign.inputs[0], taken.output()))
 
 
+def _crosses_at_once(source: Node, reader: Node) -> bool:
+    if source.op in VARIABLES:
+        return "GPU" in source.device and reader.is_on_host
+    return source.op in PLACEHOLDERS and source.is_on_host and not reader.is_on_host and reader.op not in ASSIGNS
+
+
 def _comes_from_the_host(nodes: Nodes, value: str) -> bool:
     """As what is restored or fed does, and a slice of Mesh TF's. An op that only hands it on may have no device yet."""
-    return "CPU" in nodes[producer(behind(nodes, value, "Identity"))].device
+    return nodes[producer(behind(nodes, value, "Identity"))].is_on_host
 
 
 def _can_be_copied(dtype: tf.DType) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 
-from mtflms.graph.nodes import Node, reached_from
-from mtflms.graph.op_types import ALIASES, ASSIGNS, ELEMENTWISE, VARIABLES, written_inputs
+from mtflms.graph.nodes import reached_from
+from mtflms.graph.op_types import ALIASES, ASSIGNS, ELEMENTWISE, VARIABLES
 from mtflms.graph.read import shapes
 from mtflms.graph.step import Step
-from mtflms.graph.variables import bytes_of, is_initializer, variable_of
+from mtflms.graph.variables import bytes_of, is_initializer, written_by
 from mtflms.planner.state import LEAST_BYTES
 
 _UNSIZED_COPIES = 3  # What is restored shows no shape, and may be cast from a type twice as wide.
@@ -41,12 +41,11 @@ def most_bytes(step: Step) -> int:
 def computes_updates(step: Step, have_values: Collection[str]) -> bool:
     """Whether a card computes a new value for a large variable, as for a moving average, and none gets its first."""
 
-    def written_by(names: Iterable[str]) -> list[Node]:
-        nodes = map(step.nodes.__getitem__, names)
-        found = (variable_of(step.nodes, node.inputs[at]) for node in nodes for at in written_inputs(node.op))
-        return [own for own in found if own and "GPU" in own.device and bytes_of(own) >= LEAST_BYTES]
+    def large_ones_written_by(names: Iterable[str]) -> set[str]:
+        written = written_by(step.nodes, map(step.nodes.__getitem__, names))
+        return {variable.name for variable in written if bytes_of(variable) >= LEAST_BYTES}
 
-    if any(map(is_initializer, step.nodes.values())) or any(n.name not in have_values for n in written_by(step.nodes)):
+    if any(map(is_initializer, step.nodes.values())) or large_ones_written_by(step.nodes).difference(have_values):
         return False
-    starts = [name for name, node in step.nodes.items() if node.op in _ARITHMETIC and "CPU" not in node.device]
-    return bool(written_by(reached_from(starts, lambda name: [node.name for node in step.readers[name]])))
+    starts = [name for name, node in step.nodes.items() if node.op in _ARITHMETIC and not node.is_on_host]
+    return bool(large_ones_written_by(reached_from(starts, lambda name: [node.name for node in step.readers[name]])))
