@@ -127,7 +127,7 @@ class Hosts:
             own = [
                 n for n in step.variables.values() if (tasks.task_of(n.device) or tasks.task_of(cards[0].name)) == task
             ]
-            hosted = [node for node in own if "CPU" in node.device and node.name not in masters]
+            hosted = [node for node in own if node.is_on_host and node.name not in masters]
             memory[task] = HostMemory(
                 given or max(0, free[task] - to_come),
                 not given,

@@ -33,16 +33,10 @@ from mtflms.planner.state import LEAST_BYTES
 from mtflms.runtime import journal, recovery
 from mtflms.runtime.early_places import EarlyPlaces, budget_of
 from mtflms.runtime.job import Job
+from mtflms.runtime.looked_up import Lookups
 from mtflms.runtime.own_session import Fed, Graft, OwnSession, run_plainly
 from mtflms.runtime.plan import Plan, Question, collector_paused, make_plan
 from mtflms.runtime.runner import Run, Runner, StockRun
-
-_UPDATES_ON_HOST = Finding(
-    "update_on_host",
-    "warning",
-    "The card has no room for a run that computes new values for variables, so the host does it, which is slower.",
-    "A larger card or budget keeps it on the card.",
-)
 
 
 def declare(job: Job, session: Session | None) -> Plan:
@@ -89,10 +83,14 @@ class _Kind:
         return checkpoints.restores_of(self.run.step)
 
     @functools.cached_property
+    def trains(self) -> bool:
+        return self.is_step and self.run.step.mode == "train"
+
+    @functools.cached_property
     def takes(self) -> list[str]:
         """The ops of a training step that take a batch, or call a function that does."""
         step = self.run.step
-        if not (self.is_step and step.mode == "train"):
+        if not self.trains:
             return []
         inside = (
             name for name, node in step.running.items() if step.holds(node, lambda op: op.startswith(BATCH_SOURCES))
@@ -120,6 +118,7 @@ class SessionRuns:
         self._kinds: dict[tuple[object, ...], _Kind] = {}
         self._lock = threading.RLock()
         self._has_trained, self._have_values = False, frozenset[str]()
+        self._lookups = Lookups(own) if own and not session.target else None  # Other workers share a cluster's.
         self.partial: dict[str, PartialRun] = {}
         # The session's variables are where this plan wants them, whatever is planned for the graph later.
         self._declared = job.declared
@@ -165,7 +164,9 @@ class SessionRuns:
             pull = self._kind_of([], kind.pulled, [tensor for tensor, _ in fed], is_wanted)
             batch = self._run(pull, fed, functools.partial(run_plainly, session, [], kind.pulled, fed), options, None)
             fed = [*fed, *zip(kind.pulled, map(np.asarray, batch), strict=True)]
-        found = self._run(kind, fed, functools.partial(run_plainly, session, targets, results, fed), options, metadata)
+        stock = functools.partial(run_plainly, session, targets, results, fed)
+        with self._lookups.apart(kind.run.step, kind.trains) if self._lookups else contextlib.nullcontext():
+            found = self._run(kind, fed, stock, options, metadata)
         self._job.batches.update(kind.takes)
         return found
 
@@ -174,15 +175,16 @@ class SessionRuns:
     ) -> list[np.ndarray]:
         values = {feed_name(tensor): value for tensor, value in fed}
         if kind.is_step:
-            if not self._has_trained and kind.run.step.mode == "train":
+            if not self._has_trained and kind.trains:
                 self._has_trained = True
                 self._forget_kinds_with_masters()
             try:
                 return self._runner.run(kind.run, values, None if self.own else stock, options, metadata)
-            except (ConfigError, DoesNotFitError):  # Nothing has run yet.
+            except (ConfigError, DoesNotFitError) as error:  # Nothing has run yet.
                 if not kind.has_a_way_out:
                     raise
-            journal.note(_UPDATES_ON_HOST)
+                message = "A run that only updates variables has no plan, so the host computes it, which is slower."
+                journal.note(Finding("update_on_host", "warning", message, error.finding.fix))
             with self._lock:
                 kind.unplanned, kind.is_step = self._unplanned(kind.run.step), False
         if kind.unplanned:

@@ -8,10 +8,10 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.graph.control_flow import is_loop_merge
 from mtflms.graph.kernels import signature
-from mtflms.graph.nodes import Node, Nodes, producer
-from mtflms.graph.op_types import ALIASES, ASSIGNS, ENTERS, EXITS, MERGES, VARIABLES, written_inputs
+from mtflms.graph.nodes import SCOPE, Node, Nodes, producer
+from mtflms.graph.op_types import ALIASES, ASSIGNS, ENTERS, EXITS, MERGES, VARIABLES, WRITES_OVER, written_inputs
 
-BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply")
+BY_ROWS = ("ResourceGather", "ResourceScatter", "ResourceSparseApply", WRITES_OVER)
 
 
 def variable_of(nodes: Nodes, tensor: str) -> Node | None:
@@ -46,11 +46,14 @@ def bytes_of(variable: Node) -> int:
 
 
 def copied_on_read(nodes: Nodes) -> set[str]:
-    """Once rows of a resource variable have been looked up or changed, TensorFlow copies it for each whole read."""
+    """Once rows of a resource variable have been looked up or changed, TensorFlow copies it for each whole read.
+
+    Where a plan itself writes over a variable, it stops the copying again.
+    """
     handles = (
         node.inputs[position]
         for node in nodes.values()
-        if node.op.startswith(BY_ROWS)
+        if node.op.startswith(BY_ROWS) and not (node.op == WRITES_OVER and node.inputs[1].startswith(f"{SCOPE}/"))
         for position in written_inputs(node.op) or (0,)
     )
     return {variable.name for handle in handles if (variable := variable_of(nodes, handle))}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
@@ -32,6 +31,7 @@ Value: TypeAlias = np.ndarray | tf.Tensor
 StockRun = Callable[[tf.RunOptions | None, tf.RunMetadata | None], list[Value]]
 
 _MOST_PLANS = 16
+_MOST_PLANS_OF_UPDATES = 256  # A program may have a run for each large variable.
 _MOST_MARGIN = 0.25
 
 
@@ -145,11 +145,9 @@ class Runner:
 
     def _serving(self, run: Run) -> list[Plan]:
         settings = self._job.settings
-        rivals = defaultdict(list)  # A program may have a run for each variable, and those plans are small.
-        for plan in self._plans:
-            step = plan.question.step
-            rivals[None if step.runs_a_model else id(step)].append(plan)
-        oldest = [plan for plans in rivals.values() for plan in plans[:-_MOST_PLANS]]
+        of_models = [plan for plan in self._plans if plan.question.step.runs_a_model]
+        of_updates = [plan for plan in self._plans if not plan.question.step.runs_a_model]
+        oldest = of_models[:-_MOST_PLANS] + of_updates[:-_MOST_PLANS_OF_UPDATES]
         for plan in [plan for plan in self._plans if plan.settings != settings] + oldest:
             self._drop(plan)
         run.served_by |= {p: serving.serves_fetches(p, run.step) for p in self._plans if p not in run.served_by}

@@ -125,6 +125,7 @@ _CROWD, _TABLE = [(384, 384)] * 13, [(16384, 256), (256, 256)]
 _RUNS = {
     "in order": ([(384, 384)] * 24, _in_order),
     "fed gradients": (_CROWD, _fed_gradients),
+    "decayed": (_CROWD, lambda weights: [(tf.group(*(own.assign(own * 0.9) for own in weights)), {})]),
     "transposed": (_CROWD, _transposed),
     "with an initializer": (_CROWD, _with_an_initializer),
     "a table that is padded": (_TABLE, _padded),
@@ -176,3 +177,40 @@ def scaled_one_by_one():
 def test_a_run_for_each_variable_drops_no_other_plan(scaled_one_by_one):
     _holds(scaled_one_by_one)
     assert scaled_one_by_one["plans"] == scaled_one_by_one["runs"] == 4
+
+
+def _looked_up(weights):
+    return [([tf.gather(own, [0, 1]) for own in weights], {})]
+
+
+def _scattered(weights):
+    return [(tf.group(*(tf.scatter_add(own, [0], tf.ones([1, own.shape[1]])) for own in weights)), {})]
+
+
+def _sliced(weights):
+    return [(tf.group(*(own[:2].assign(tf.ones([2, own.shape[1]])) for own in weights)), {})]
+
+
+_BY_ROWS = {"looked up": _looked_up, "scattered": _scattered, "sliced": _sliced}
+
+
+@child.cases(_BY_ROWS)
+def by_rows(name):
+    return _compared("resource", _CROWD, _BY_ROWS[name])
+
+
+def test_a_step_keeps_its_budget_after_another_run_has_used_rows(by_rows):
+    _holds(by_rows)
+
+
+@child.case
+def masked():
+    def prune(weights):
+        noise = tf.random.uniform(weights[0].shape, seed=1)
+        return [(weights[0].assign(weights[0] * tf.cast(noise > 0.3, tf.float32)).op, {}), (noise, {})]
+
+    return _compared("ref", _CROWD, prune)
+
+
+def test_a_draw_keeps_its_sequence_when_it_is_fetched_without_its_mask(masked):
+    _holds(masked)

@@ -55,14 +55,20 @@ def count_draws(step: Step, among: Collection[str], scope: str) -> Step:
 
 
 def _draws_a_large_mask(step: Step, node: Node) -> bool:
-    """The answer may not depend on the batch at hand. An initializer's numbers are not compared with anything."""
+    """The answer may not depend on the batch or the fetches. An initializer's numbers are compared with nothing."""
     if node.op != "RandomUniform":
         return False
     shape = step.nodes[producer(node.inputs[0])]
     if shape.op == "Const" and tf.make_ndarray(shape.attrs["value"].tensor).prod() < _LARGE_MASK:
         return False
-    scaled = reached_from([node.name], lambda name: [own.name for own in step.readers[name] if own.op in _SCALING])
-    return any(own.op in COMPARISONS | {"Floor"} for name in scaled for own in step.readers[name])
+
+    def readers(name: str) -> dict[str, str]:
+        op = step.source_op(name)
+        anywhere = {own.name: own.type for tensor in (op.outputs if op else ()) for own in tensor.consumers()}
+        return anywhere | {own.name: own.op for own in step.readers.get(name, ())}
+
+    scaled = reached_from([node.name], lambda name: [own for own, op in readers(name).items() if op in _SCALING])
+    return any(op in COMPARISONS | {"Floor"} for name in scaled for op in readers(name).values())
 
 
 def counters_of(step: Step) -> dict[str, Node]:
