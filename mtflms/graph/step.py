@@ -15,7 +15,16 @@ from tensorflow.python.eager import context
 
 from mtflms.graph.control_flow import Conditions, Frame, masks_behind, split_into_frames
 from mtflms.graph.nodes import SCOPE, Node, Nodes, needed_by, producer, pruned, reached_from
-from mtflms.graph.op_types import BATCH_SOURCES, GIVERS, VARIABLES, is_product, is_pure, runs_a_function, written_inputs
+from mtflms.graph.op_types import (
+    BATCH_SOURCES,
+    GIVERS,
+    TAKERS,
+    VARIABLES,
+    is_product,
+    is_pure,
+    runs_a_function,
+    written_inputs,
+)
 from mtflms.graph.stacks import Stack, stacks_of
 
 Library = Mapping[str, FunctionDef]
@@ -103,6 +112,14 @@ class Step:
     @cached_property
     def stacks(self) -> list[Stack]:
         return stacks_of(self.nodes)
+
+    def waits_at_a_queue(self, node: Node) -> bool:
+        """Whether it may wait, through no edge, for another op of the step."""
+        return node.op.startswith(GIVERS + TAKERS) and self._gives
+
+    @cached_property
+    def _gives(self) -> bool:
+        return any(node.op.startswith(GIVERS) for node in self.running.values())
 
     def is_a_form_of(self, other: Step) -> bool:
         """Whether it runs all of the other's targets, or where that has none, returns one of its results."""

@@ -98,9 +98,8 @@ class Preparation:
         A plan could only guess a size that is not known.
         """
         step = _serving_the_host(optimize.inline(step, True), beside)
-        if not unplanned.computes_updates(step, beside.have_values) or None in unplanned.made_bytes(step).values():
-            return False
-        return unplanned.most_bytes(step) > beside.free_bytes
+        most_bytes = unplanned.known_most_bytes(step) if unplanned.computes_updates(step, beside.have_values) else None
+        return most_bytes is not None and most_bytes > beside.free_bytes
 
     def without_a_plan(self, step: Step, beside: Beside | None = None, is_partial: bool = False) -> Step:
         """For a run with no plan, which may have to leave room `beside` the session's step."""

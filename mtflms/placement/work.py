@@ -102,7 +102,7 @@ def _blame(lead: str, item: _Item, step: Step) -> Finding:
             why, fix = f"has no GPU kernel for {', '.join(types)}", f"Cast the inputs of {op.name} to float32."
         else:
             why, fix = "has no GPU kernel", f"Replace {op.op} with ops that have GPU kernels."
-    elif "CPU" not in node.device or not op.device:
+    elif not node.is_on_host or not op.device:
         why, fix = (
             "was put there by TensorFlow",
             "Put it under tf.device('/gpu:0'), and see what the placer objects to.",

@@ -56,7 +56,7 @@ def _report(plan: Plan, meter: PeakMeter | None, ran_on: dict[str, int | None]) 
     report, cards, fitted = plan.report, plan.question.preparation.cards, plan.decision.fitted
     # What the plan put on the host is no fallback, and its arithmetic is done on the card.
     planned = plan.step.nodes if plan.proven else {}
-    as_read = {name: card for name, card in ran_on.items() if name not in planned or "CPU" not in planned[name].device}
+    as_read = {name: card for name, card in ran_on.items() if name not in planned or not planned[name].is_on_host}
     placement, findings = work.weigh(plan.read.context.step, plan.read.reading.program, cards, as_read)
     findings += ran.misplaced(fitted.plan.program, ran_on, cards) if fitted else []
     devices = []

@@ -14,7 +14,7 @@ import tensorflow.compat.v1 as tf
 from mtflms.graph.control_flow import split_into_frames
 from mtflms.graph.kernels import input_types
 from mtflms.graph.nodes import SCOPE, Node, Nodes, behind, constant, following, inputs_first, needed_by, producer
-from mtflms.graph.op_types import ASSIGNS, GIVERS, PLACEHOLDERS, TAKERS, TO_CARD, TO_HOST, VARIABLES, is_collective
+from mtflms.graph.op_types import ASSIGNS, PLACEHOLDERS, TO_CARD, TO_HOST, VARIABLES, is_collective
 from mtflms.graph.passes.transfers import ADOPTS_ITS_INPUT
 from mtflms.graph.placer import host_of
 from mtflms.graph.step import Step
@@ -32,23 +32,28 @@ def one_at_a_time(
     `host_state` are the variables to keep in pinned memory. Those that `have_values` have a place on their card.
     A card has room for a second copy of one up to `spare_bytes`.
     """
-    turns, may_block = _Turns(step, host_state, have_values, spare_bytes), _may_block(step, is_partial)
+    turns = _Turns(step, host_state, have_values, spare_bytes, _may_block(step, is_partial))
     for node in step.nodes.values():
-        if turns.take(node) and node.name not in may_block:
-            turns.last = (node.name,)
+        turns.take(node)
     return step.with_nodes(turns.nodes)
 
 
 def _may_block(step: Step, is_partial: bool) -> set[str]:
     """What may need a later turn to come first, so that none can wait for it: it follows a queue, or a late feed."""
-    queued = [node for node in step.nodes.values() if node.op.startswith(GIVERS + TAKERS)]
-    starts = [node.name for node in queued] if any(node.op.startswith(GIVERS) for node in queued) else []
-    return following(step.nodes, [*starts, *(step.feeds if is_partial else ())])
+    queued = [name for name, node in step.nodes.items() if step.waits_at_a_queue(node)]
+    return following(step.nodes, [*queued, *(step.feeds if is_partial else ())])
 
 
 class _Turns:
-    def __init__(self, step: Step, host_state: Collection[str], have_values: Collection[str], spare_bytes: int) -> None:
-        self._spare_bytes = spare_bytes
+    def __init__(
+        self,
+        step: Step,
+        host_state: Collection[str],
+        have_values: Collection[str],
+        spare_bytes: int,
+        may_block: set[str],
+    ) -> None:
+        self._spare_bytes, self._may_block = spare_bytes, may_block
         self._have_values, self._outside_loops = have_values, set(split_into_frames(step.nodes).names)
         self.step, self.nodes, self.host_state, self.last = step, dict(step.nodes), host_state, tuple[str, ...]()
         self._conditions, self._on_host = step.conditions, dict[str, str]()
@@ -62,8 +67,7 @@ class _Turns:
         collectives = [name for name, node in step.nodes.items() if is_collective(node.op)]
         self._seen = needed_by(step.nodes, [*reads, *collectives])
 
-    def take(self, node: Node) -> bool:
-        """Whether it has a turn, which comes after the `last`."""
+    def take(self, node: Node) -> None:
         variable = variable_of(self.step.nodes, node.inputs[0]) if node.op in ASSIGNS else None
         is_large = variable is not None and bytes_of(variable) >= LEAST_BYTES
         is_on_card = variable is not None and "GPU" in variable.device and _can_be_copied(variable.dtype("dtype"))
@@ -71,11 +75,11 @@ class _Turns:
         would_move = node.op == "AssignVariableOp" and is_large and is_on_card
         has_one = is_first or would_move or node.op == "SaveV2" or self._is_updated_from_the_host(node)
         if not has_one or self._conditions.of_node(node.name):
-            return False
+            return
         own = inputs_first([node.name], lambda name: [n for n in self.step.nodes[name].before if n not in self._seen])
         self._seen.update(own)
         if not self._outside_loops.issuperset(own):  # No edge can lead into a loop.
-            return False
+            return
         waiting = {name for name in own if self.step.nodes[name].op not in _THERE_ALREADY}
         for name in (name for name in own if name in waiting):
             self._hold_back(self.nodes[name], waiting)
@@ -89,7 +93,8 @@ class _Turns:
         elif variable and variable.name in self.host_state and node.op == "AssignVariableOp":
             node = self._pinned(node, variable)
         self.nodes[node.name] = node
-        return True
+        if node.name not in self._may_block:
+            self.last = (node.name,)
 
     def _is_updated_from_the_host(self, node: Node) -> bool:
         """As by an optimizer whose gradients are fed."""

@@ -15,7 +15,7 @@ from tensorflow.python.eager.context import anonymous_name
 from mtflms.graph.ibm_options import Limits
 from mtflms.graph.kernels import gpu_kernel
 from mtflms.graph.nodes import Node, Shape, behind, port, producer
-from mtflms.graph.op_types import ALIASES, GIVERS, MERGES, TAKERS, has_effect, is_collective, is_pure, written_inputs
+from mtflms.graph.op_types import ALIASES, MERGES, has_effect, is_collective, is_pure, written_inputs
 from mtflms.graph.placer import card_named
 from mtflms.graph.read.calls import MOST_VALUES, Calls
 from mtflms.graph.read.convolutions import Backend
@@ -89,7 +89,7 @@ class Context:
 
     def may_block(self, node: Node) -> bool:
         """Whether it may wait, through no edge, for another rank or another op of the step. See Note [Collectives]."""
-        return is_collective(node.op) or (node.op.startswith(GIVERS + TAKERS) and self._gives)
+        return is_collective(node.op) or self.step.waits_at_a_queue(node)
 
     @functools.cached_property
     def turns(self) -> dict[str, int]:
@@ -109,10 +109,6 @@ class Context:
     @functools.cached_property
     def _copied(self) -> set[str]:
         return copied_on_read(self.step.nodes)
-
-    @functools.cached_property
-    def _gives(self) -> bool:
-        return any(node.op.startswith(GIVERS) for node in self.step.running.values())
 
 
 class Builder:

@@ -33,9 +33,19 @@ def _bytes(specs: tuple[shapes.Spec, ...]) -> int | None:
 
 def most_bytes(step: Step) -> int:
     """Beside the variables: all that it makes, and a copy of each that it uses. With no variable it is not sized."""
-    used_bytes = sum(bytes_of(node) for node in step.nodes.values() if node.op in VARIABLES)
+    used_bytes = _used_bytes(step)
     made = made_bytes(step).values() if used_bytes else ()
     return sum(filter(None, made)) + used_bytes * (_UNSIZED_COPIES if None in made else 1)
+
+
+def known_most_bytes(step: Step) -> int | None:
+    """The same, or None if a size is not known."""
+    made = made_bytes(step).values()
+    return None if None in made else sum(filter(None, made)) + _used_bytes(step)
+
+
+def _used_bytes(step: Step) -> int:
+    return sum(bytes_of(node) for node in step.nodes.values() if node.op in VARIABLES)
 
 
 def computes_updates(step: Step, have_values: Collection[str]) -> bool:
