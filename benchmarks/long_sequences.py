@@ -1,4 +1,4 @@
-"""The tables of docs/long-sequences.md: speed beside stock's, and steps whose largest tensor exceeds their card."""
+"""Speed beside stock's on long sequences, and steps whose largest tensor exceeds their card."""
 
 from __future__ import annotations
 
