@@ -185,8 +185,8 @@ class SessionRuns:
                     raise
                 message = "A run that only updates variables has no plan, so the host computes it, which is slower."
                 journal.note(Finding("update_on_host", "warning", message, error.finding.fix))
-            with self._lock:
-                kind.unplanned, kind.is_step = self._unplanned(kind.run.step), False
+            with self._lock:  # With no plan, an update may come to wait for any other, so none that is not asked stays.
+                kind.unplanned, kind.is_step = self._unplanned(kind.run.step.without_extras()), False
         if kind.unplanned:
             checkpoints.require_what_is_restored(kind.restores, values)
         try:
@@ -215,10 +215,10 @@ class SessionRuns:
     ) -> _Kind:
         run, declared = self._as_run(self._copy.capture(targets, results, feeds)), self._declared
         self._keep_masters_for(run.step)
-        if is_wanted and self._runner.has_a_plan_for(run):
-            return _Kind(run, (), True)
         is_declared = declared is not None and run.step.is_a_form_of(declared.question.step)
         is_step = run.step.runs_a_model or _updates(run.step, run.on_host)
+        if is_wanted and self._runner.has_a_plan_for(run):
+            return _Kind(run, (), True, has_a_way_out=not (is_declared or is_step))
         needs_one = is_declared or bool(is_step and (self.own or not declared))
         may_plan = is_wanted and (needs_one or self._would_gain_by_a_plan(run.step))
         variables = self._graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)

@@ -129,6 +129,9 @@ class Step:
         """They are put in order, and those that no fetch needs are dropped."""
         return dataclasses.replace(self, nodes=pruned(nodes, self.fetched))
 
+    def without_extras(self) -> Step:
+        return dataclasses.replace(self, nodes=self.running, extras=())
+
     def as_graph_def(self, nodes: Iterable[Node] | None = None) -> tf.GraphDef:
         """The step, or other `nodes` that call its functions."""
         nodes = list(self.nodes.values() if nodes is None else nodes)

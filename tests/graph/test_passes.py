@@ -11,7 +11,16 @@ from mtflms.devices.options import OwnGraph
 from mtflms.graph import optimize
 from mtflms.graph.capture.session_graph import SessionGraph
 from mtflms.graph.control_flow import Conditions
-from mtflms.graph.passes import identity_n, known_conditions, loop_invariants, optionals, replicas, seeded, sums
+from mtflms.graph.passes import (
+    identity_n,
+    known_conditions,
+    loop_invariants,
+    optionals,
+    replicas,
+    seeded,
+    sums,
+    transfers,
+)
 from mtflms.graph.placer import place
 from mtflms.graph.read import shapes
 from mtflms.graph.step import library_of
@@ -198,3 +207,34 @@ def test_all_reduces_that_go_to_the_host_keep_their_partners(seed):
     step = SessionGraph(graph, cards).capture([], sums, [])
     joined, _ = replicas.join(step, shapes.infer(step, {}), budget_bytes=1)
     assert _results(joined, True, True)[0, :, 0].tolist() == [(11, 1100)[card // 2] * (key + 1) for card, key in ops]
+
+
+def _pooled(x, data_format):
+    return tf.nn.max_pool(x, 1, 1, "VALID", data_format=data_format)
+
+
+_MAY_MOVE = {
+    "channels last": (lambda x: _pooled(x, "NHWC"), True),
+    "channels first": (lambda x: _pooled(x, "NCHW"), False),
+    "a collective": (lambda x: tf.raw_ops.CollectiveReduceV2(input=x, **_ALL_REDUCE), False),
+}
+_ALL_REDUCE = {"group_size": 2, "group_key": 1, "instance_key": 1, "ordering_token": [], "merge_op": "Add"}
+_ALL_REDUCE |= {"final_op": "Id"}
+_MOVES = {
+    "first values": lambda step: transfers.first_values_on_host(step, 0),
+    "updates": lambda step: transfers.updates_on_host(step, 0),
+    "for a variable on the host": lambda step: transfers.keep_off_the_cards(step, ["weights"], 0),
+}
+
+
+@pytest.mark.parametrize("move", _MOVES)
+@pytest.mark.parametrize("op", _MAY_MOVE)
+def test_want_of_room_moves_no_op_that_the_host_cannot_run_or_that_other_ranks_share(op, move):
+    make, may_move = _MAY_MOVE[op]
+    with tf.Graph().as_default() as graph:
+        before = tf.random.normal([16] * 4)
+        made = make(before)
+        weights = tf.Variable(made, name="weights")
+        end = weights.initializer if move == "first values" else weights.assign(made, read_value=False)
+    moved = _MOVES[move](SessionGraph(graph, ("/device:GPU:0",)).capture([end], [], []))
+    assert (moved.nodes[before.op.name].is_on_host, moved.nodes[made.op.name].is_on_host) == (True, may_move)

@@ -7,7 +7,7 @@ Another device would be sent a copy as soon as the run starts. So the copy is ma
 from __future__ import annotations
 
 from mtflms.graph.kernels import input_types
-from mtflms.graph.nodes import SCOPE, following, identity, producer
+from mtflms.graph.nodes import SCOPE, Node, following, identity, producer
 from mtflms.graph.op_types import MERGES, SWITCHES
 from mtflms.graph.step import Step
 from mtflms.graph.variables import variable_of, written_by
@@ -29,8 +29,18 @@ def keep(stock: Step, moved: Step) -> Step:
         inputs = list(node.inputs)
         for at, (tensor, dtype) in enumerate(zip(node.inputs, input_types(node), strict=False)):
             if (variable := views.get(producer(tensor))) and variable.is_on_host != node.is_on_host:
-                waits = [name for name in node.before if name != producer(tensor) and nodes[name].op not in SWITCHES]
+                others = [_sign_of(nodes, node, other) for other in range(len(inputs)) if other != at]
+                waits = [name for name in (*others, *node.after) if name != producer(tensor)]
                 read = identity(f"{SCOPE}/late/{node.name}/{at}", tensor, dtype, variable.device, waits)
                 nodes[read.name], inputs[at] = read, read.output()
         nodes[node.name] = node._replace(inputs=tuple(inputs))
     return moved.with_nodes(nodes)
+
+
+def _sign_of(nodes: dict[str, Node], reader: Node, at: int) -> str:
+    """A node that has run once this input exists. No control edge may leave a Switch, so one is added behind it."""
+    source = nodes[producer(reader.inputs[at])]
+    if source.op not in SWITCHES:
+        return source.name
+    sign = identity(f"{SCOPE}/late/{reader.name}/after_{at}", reader.inputs[at], source.dtype(), source.device)
+    return nodes.setdefault(sign.name, sign).name

@@ -14,6 +14,7 @@ Rarer ops, like a shuffle or a sampler, have no such form. There, a later copy g
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from weakref import WeakKeyDictionary
 
 import tensorflow.compat.v1 as tf
 
@@ -34,6 +35,8 @@ _STATELESS = {
     "RandomStandardNormal": "StatelessRandomNormalV2",
     "TruncatedNormal": "StatelessTruncatedNormalV2",
 }
+# A draw's form may not change, whatever its graph gains later: each form has its own place in the sequence.
+_is_a_mask: WeakKeyDictionary[tf.Graph, dict[str, bool]] = WeakKeyDictionary()
 
 
 def is_seeded(node: Node) -> bool:
@@ -55,9 +58,14 @@ def count_draws(step: Step, among: Collection[str], scope: str) -> Step:
 
 
 def _draws_a_large_mask(step: Step, node: Node) -> bool:
-    """The answer may not depend on the batch or the fetches. An initializer's numbers are compared with nothing."""
     if node.op != "RandomUniform":
         return False
+    answer = _is_large_and_compared(step, node)
+    return _is_a_mask.setdefault(step.source, {}).setdefault(node.name, answer) if is_seeded(node) else answer
+
+
+def _is_large_and_compared(step: Step, node: Node) -> bool:
+    """In any run of its graph. An initializer's numbers are compared with nothing."""
     shape = step.nodes[producer(node.inputs[0])]
     if shape.op == "Const" and tf.make_ndarray(shape.attrs["value"].tensor).prod() < _LARGE_MASK:
         return False

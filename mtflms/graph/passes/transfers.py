@@ -14,7 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from mtflms.graph.kernels import shared_inputs
 from mtflms.graph.nodes import Node, Nodes, producer, reached_from
-from mtflms.graph.op_types import ASSIGNS, VARIABLES, written_inputs
+from mtflms.graph.op_types import ASSIGNS, VARIABLES, is_collective, written_inputs
 from mtflms.graph.placer import host_of
 from mtflms.graph.read.unplanned import made_bytes
 from mtflms.graph.step import Step
@@ -34,7 +34,7 @@ def broadcast_on_host(step: Step) -> Step:
 
     Horovod refuses a collective that is on one rank's card and on another's host, so this must not depend on a plan.
     """
-    return _on_host(step, [name for name, node in step.nodes.items() if node.op == BROADCAST])
+    return _moved(step, [name for name, node in step.nodes.items() if node.op == BROADCAST])
 
 
 def keep_off_the_cards(step: Step, host_state: Collection[str], room_bytes: int) -> Step:
@@ -115,5 +115,15 @@ def _making(nodes: Nodes, assigns: Iterable[Node]) -> set[str]:
 
 
 def _on_host(step: Step, names: Collection[str]) -> Step:
+    return _moved(step, [name for name in names if _may_move(step.nodes[name])])
+
+
+def _may_move(node: Node) -> bool:
+    """Ranks differ in their room, and must agree on a collective's place. The host's kernels refuse channels first."""
+    layout = node.attrs["data_format"].s if "data_format" in node.attrs else b""
+    return not (is_collective(node.op) or layout.startswith(b"NC"))
+
+
+def _moved(step: Step, names: Collection[str]) -> Step:
     moved = {name: step.nodes[name]._replace(device=host_of(step.nodes[name].device)) for name in names}
     return dataclasses.replace(step, nodes={**step.nodes, **moved})
