@@ -15,7 +15,7 @@ from tensorflow.python.framework import func_graph, ops
 
 from mtflms.findings import Finding
 from mtflms.graph.nodes import SCOPE, Node, port, producer
-from mtflms.graph.passes import seeded
+from mtflms.graph.passes import loop_devices, seeded
 from mtflms.graph.step import Step
 from mtflms.runtime import collective_names
 from mtflms.runtime.sequences import Sequences
@@ -32,7 +32,7 @@ class OwnFunctions:
         self._generator: object = None  # Python's, which the eager context makes anew for each seed.
 
     def install(self, step: Step) -> Defined:
-        step, counters, findings = self._sequences.continued_by(step)
+        step, counters, findings = self._sequences.continued_by(loop_devices.tell_each(step))
         _start(counters)
         feeds = [name for name in step.feeds if name in step.nodes and step.nodes[name].op != "Const"]
         nodes, names = collective_names.settled(step.nodes)

@@ -29,7 +29,7 @@ from mtflms.findings import Finding
 from mtflms.graph.control_flow import split_into_frames
 from mtflms.graph.kernels import holds_state, input_types
 from mtflms.graph.nodes import SCOPE, Node, constant, identity, producer
-from mtflms.graph.passes import seeded
+from mtflms.graph.passes import loop_devices, seeded
 from mtflms.graph.step import Step
 from mtflms.runtime import collective_names
 from mtflms.runtime.sequences import Sequences
@@ -78,7 +78,7 @@ class OwnSession:
         outside_loops = [step.nodes[name] for name in split_into_frames(step.nodes).names]
         state = [n for n in outside_loops if holds_state(n) and not n.after and not n.name.startswith(f"{SCOPE}/")]
         draws = {node.name: node for node in outside_loops if shares_draws and seeded.is_seeded(node)}
-        step, counters, findings = self._sequences.continued_by(step, draws)
+        step, counters, findings = self._sequences.continued_by(loop_devices.tell_each(step), draws)
         if counters:
             self._start(counters, step)
         with self.graph.as_default():  # A one-shot iterator names the function that makes its dataset.
