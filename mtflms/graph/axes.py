@@ -66,7 +66,7 @@ def axes_of(node: Node, shapes: Sequence[Shape], made: Shape, values: Sequence[S
         return None if repeats else Axes((_broadcast(shapes[0], made, own), *apart[1:]), (own,))
     if node.op in ("Fill", "StatelessRandomUniformV2"):
         return Axes(tuple(apart), (own,))
-    if node.op in ("BiasAdd", "BiasAddGrad") and node.attrs["data_format"].s != b"NCHW":
+    if node.op in ("BiasAdd", "BiasAddGrad") and not node.is_channels_first:
         whole = letters(len(shapes[0]))
         if node.op == "BiasAdd":
             return Axes((whole, whole[-1:]), (whole,))

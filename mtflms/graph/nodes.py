@@ -58,6 +58,10 @@ class Node(NamedTuple):
         return "CPU" in self.device
 
     @property
+    def is_channels_first(self) -> bool:
+        return self.attrs["data_format"].s.startswith(b"NC")
+
+    @property
     def partners(self) -> list[str]:
         """The nodes whose device it asks to share."""
         names = self.attrs["_class"].list.s if "_class" in self.attrs else ()

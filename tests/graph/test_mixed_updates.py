@@ -3,10 +3,8 @@
 import random
 
 import numpy as np
-import pytest
 import tensorflow.compat.v1 as tf
 
-from tests.graph import models
 from tests.graph.child import Child
 from tests.graph.test_update_runs import KINDS, _compared, _holds
 
@@ -56,10 +54,7 @@ def _mixed(seed, weights):
 
 
 def _never_hanging(*args, **options):
-    on_cards = models.on_cards
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(models, "on_cards", lambda cards: on_cards(cards, operation_timeout_in_ms=120_000))
-        return _compared(*args, **options)
+    return _compared(*args, **options, operation_timeout_in_ms=120_000)
 
 
 @child.cases([f"{kind}, {seed}" for kind in KINDS for seed in SEEDS])
@@ -80,11 +75,11 @@ def followed(name):
     """Each loop has nothing to do with the variable whose update it follows."""
 
     def make_runs(weights):
-        last, value = [], tf.ones([384, 384]) @ weights[0] if name == "a step" else weights[0] * 0.5
+        value = tf.ones([384, 384]) @ weights[0] if name == "a step" else weights[0] * 0.5
         for own in weights[1:]:
             with tf.control_dependencies([own.assign(value).op]):
                 value = tf.while_loop(lambda n, _: n < 2, lambda n, y: (n + 1, y * 0.9), (0, value))[1]
-        last += [weights[0].assign(value).op, *[tf.Variable(0).initializer] * (name == "with no plan")]
+        last = [weights[0].assign(value).op, *[tf.Variable(0).initializer] * (name == "with no plan")]
         return [(last, {})]
 
     return _never_hanging("ref", [(384, 384)] * 24, make_runs)

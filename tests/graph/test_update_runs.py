@@ -25,7 +25,7 @@ def _values(seed, shape):
     return np.random.default_rng(seed).normal(size=shape, scale=0.02).astype(np.float32)
 
 
-def _trained(kind, shapes, make_runs, swap, is_late):
+def _trained(kind, shapes, make_runs, swap, is_late, **options):
     """Two rounds of a step that multiplies by each weight, and of the runs, which are pairs of fetches and feeds.
 
     With `is_late`, their ops are made once the step has its plan.
@@ -36,7 +36,7 @@ def _trained(kind, shapes, make_runs, swap, is_late):
         for own in weights:
             x += tf.tanh(x @ own) if own.shape[0] == own.shape[1] else tf.gather(own, np.arange(16))
         train = tf.train.GradientDescentOptimizer(1e-3).minimize(tf.reduce_mean(x**2))
-        others, config = [] if is_late else make_runs(weights), models.on_cards(runs.SMALL)
+        others, config = [] if is_late else make_runs(weights), models.on_cards(runs.SMALL, **options)
         if swap:
             mtflms.rewrite(train, swap, session_config=config)
         others = others or make_runs(weights)
@@ -48,9 +48,9 @@ def _trained(kind, shapes, make_runs, swap, is_late):
             return [session.run(own) for own in weights], peak_bytes
 
 
-def _compared(kind, shapes, make_runs, is_late=False):
-    stock, _ = _trained(kind, shapes, make_runs, None, is_late)
-    ours, peak_bytes = _trained(kind, shapes, make_runs, mtflms.SwapConfig(budget=BUDGET_BYTES), is_late)
+def _compared(kind, shapes, make_runs, is_late=False, **options):
+    stock, _ = _trained(kind, shapes, make_runs, None, is_late, **options)
+    ours, peak_bytes = _trained(kind, shapes, make_runs, mtflms.SwapConfig(budget=BUDGET_BYTES), is_late, **options)
     return {
         "difference": max(float(np.abs(own - other).max()) for own, other in zip(ours, stock, strict=True)),
         "peak_bytes": peak_bytes,

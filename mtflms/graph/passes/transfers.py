@@ -120,8 +120,7 @@ def _on_host(step: Step, names: Collection[str]) -> Step:
 
 def _may_move(node: Node) -> bool:
     """Ranks differ in their room, and must agree on a collective's place. The host's kernels refuse channels first."""
-    layout = node.attrs["data_format"].s if "data_format" in node.attrs else b""
-    return not (is_collective(node.op) or layout.startswith(b"NC"))
+    return not (is_collective(node.op) or node.is_channels_first)
 
 
 def _moved(step: Step, names: Collection[str]) -> Step:

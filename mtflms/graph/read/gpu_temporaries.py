@@ -27,6 +27,6 @@ def on_a_real_card(node: Node, inputs: Sequence[Operand], outputs: Sequence[Oper
     if node.op == "TopKV2":  # It sorts whole rows, with their indices.
         values, indices = inputs[0].bytes, _WORD_BYTES * inputs[0].elements
         return indices, values + indices, *(values, indices) * (outputs[0].bytes < values)
-    if node.op in _CHANNELS_FIRST and not node.attrs["data_format"].s.startswith(b"NC"):
+    if node.op in _CHANNELS_FIRST and not node.is_channels_first:
         return tuple(own.bytes for own in (*inputs, *outputs) if len(own.shape) >= 4)
     return ()
